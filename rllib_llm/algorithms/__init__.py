@@ -1,0 +1,1 @@
+"""All that is RLlib: config, Algorithm, EnvRunner, Learner, RLModule and checkpoints."""

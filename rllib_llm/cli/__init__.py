@@ -1,0 +1,1 @@
+"""The rllib-llm command line, one module per command."""

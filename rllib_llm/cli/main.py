@@ -1,0 +1,33 @@
+"""The entry point. Commands import Ray and torch only when they run, so that --help is instant."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from rllib_llm.errors import UserError
+
+# Each module has a docstring for --help, add_arguments(parser) and run(arguments) -> exit code.
+COMMANDS: tuple[str, ...] = ()
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rllib-llm", description="Reinforcement learning for language models on Ray RLlib."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"rllib_llm.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED

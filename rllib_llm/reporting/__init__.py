@@ -1,0 +1,1 @@
+"""Turns results into what a person needs to read."""

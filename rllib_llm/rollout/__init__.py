@@ -1,0 +1,1 @@
+"""Runs episodes: generation engines and chat tokenisation."""

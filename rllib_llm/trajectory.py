@@ -1,0 +1,126 @@
+"""The records that every layer shares. Tokens are the record; text is derived from them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length", "max_turns", "timeout", "error"]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a dataset."""
+
+    index: int
+    """Its position in the whole dataset, from 0."""
+    source: str
+    """Its `data_source` column, or else the name of the part of the dataset that holds it."""
+    location: str
+    """Where a person finds it, such as "train.jsonl line 7"."""
+    prompt: str | list[Message] | None
+    """In the form it was written in. None where an environment makes its own prompts."""
+    answer: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The whole row as written."""
+    part: int = 0
+    """Which part of a mixed dataset holds it."""
+
+
+@dataclass
+class TokenSequence:
+    """One context as the model saw it, with the tokens that it sampled there."""
+
+    token_ids: npt.NDArray[np.int64]
+    loss_mask: npt.NDArray[np.bool_]
+    """True on sampled tokens."""
+    logprobs: npt.NDArray[np.float32]
+    """The sampler's, one per sampled token."""
+
+    @property
+    def num_sampled(self) -> int:
+        return len(self.logprobs)
+
+
+@dataclass
+class Grade:
+    """What the reward functions made of one episode."""
+
+    score: float | None
+    """None takes the episode out of the baseline and the loss."""
+    parts: dict[str, float | None] = field(default_factory=dict)
+    """Unweighted, per reward function, with any further numbers that a function reported."""
+    error: str | None = None
+    """The first failure: a traceback, or a sentence for a time-out or NaN."""
+    timed_out: bool = False
+    logged: dict[str, Any] = field(default_factory=dict)
+    """Other values that a function logged for this episode, kept in the rollout files."""
+
+
+@dataclass
+class Episode:
+    """One conversation. It has several sequences where its template rewrites earlier turns."""
+
+    sample_index: int
+    sequences: list[TokenSequence] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    num_prompt_messages: int = 0
+    prompt_text: str = ""
+    turn_lengths: list[int] = field(default_factory=list)
+    """Sampled tokens per turn."""
+    turn_rewards: list[float] = field(default_factory=list)
+    """The environment's reward for each turn."""
+    finish_reason: FinishReason = "stop"
+    weight_version: int = 0
+    env_error: str | None = None
+    grade: Grade | None = None
+    length_penalty: float = 0.0
+
+    @property
+    def task_score(self) -> float | None:
+        """The reward before length shaping, or None if the episode cannot be judged."""
+        if not self.sequences or self.finish_reason in ("error", "timeout"):
+            return None
+        if self.grade is None:
+            return sum(self.turn_rewards)
+        return None if self.grade.score is None else sum(self.turn_rewards) + self.grade.score
+
+    @property
+    def score(self) -> float | None:
+        task_score = self.task_score
+        return None if task_score is None else task_score + self.length_penalty
+
+    @property
+    def prompt_length(self) -> int:
+        return int(self.sequences[0].loss_mask.argmax()) if self.sequences else 0
+
+    @property
+    def response_length(self) -> int:
+        return sum(self.turn_lengths)
+
+    @property
+    def replies(self) -> list[str]:
+        later = self.messages[self.num_prompt_messages :]
+        return [message["content"] for message in later if message["role"] == "assistant"]
+
+
+@dataclass
+class Group:
+    """The episodes sampled for one draw of one row. Equal prompts do not make one group."""
+
+    group_id: int
+    row: Row
+    episodes: list[Episode]
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the task's reward tells none of the episodes apart."""
+        scores = [e.task_score for e in self.episodes if e.task_score is not None]
+        return not scores or scores_tie(min(scores), max(scores))
+
+
+def scores_tie(lowest: Any, highest: Any) -> Any:
+    """Whether the gap is only rounding residue, as in 0.1 + 0.2 against 0.3. Takes arrays too."""
+    return highest - lowest <= 1e-12 * (abs(lowest) + abs(highest) + 1)
