@@ -1,0 +1,111 @@
+"""Rows that come with an Arrow schema. They become Python values only when they are drawn."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rllib_llm.data import arrow_values
+from rllib_llm.data.block_store import BlockStore, RowBlocks
+from rllib_llm.data.limits import MAX_NESTING, MAX_ROW_SIZE, too_deep, too_large
+from rllib_llm.data.table import Column, Record
+from rllib_llm.errors import DataError
+
+BATCH_BYTES = 2**21
+"""Large enough to hide the cost of a call into Arrow, small enough not to show in memory."""
+_BLOCK_BYTES = 2**17
+
+
+class ArrowTable:
+    """Parquet reads a whole row group to reach one row, so rows are copied into small blocks."""
+
+    def __init__(
+        self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], store: BlockStore
+    ) -> None:
+        self.name = name
+        row_type = pa.struct(schema)
+        if arrow_values.nesting(row_type) > MAX_NESTING:
+            raise too_deep(self.location(0))
+        for column, count in Counter(schema.names).items():
+            if count > 1:
+                raise DataError(f"{name} has {count} columns named {column!r}. Rename them.")
+        self._schema = pa.schema(list(arrow_values.plain_type(row_type)))
+        self.columns = list(_columns(self._schema))
+        self._blocks = RowBlocks(store)
+        hashes: dict[int, Any] = defaultdict(hashlib.sha256)
+        for batch in batches:
+            for piece in _pieces(batch, BATCH_BYTES * 2):
+                piece = piece.cast(self._schema)
+                self._check(piece)
+                for number, stream in enumerate(
+                    arrow_values.content_streams(piece.to_struct_array())
+                ):
+                    hashes[number].update(stream)
+                for block in _pieces(piece, _BLOCK_BYTES):
+                    self._blocks.add(block.serialize(), len(block))
+        digests = b"".join(stream.digest() for stream in hashes.values())
+        self.digest = hashlib.sha256(repr(self.columns).encode() + digests).digest()
+
+    def __len__(self) -> int:
+        return self._blocks.num_rows
+
+    def record(self, index: int) -> Record:
+        block, place = self._blocks.find(index)
+        row = pa.ipc.read_record_batch(block, self._schema).slice(place, 1)
+        return row.to_pylist(maps_as_pydicts="lossy")[0]
+
+    def location(self, index: int) -> str:
+        return f"{self.name} row {index + 1}"
+
+    def scan(self, *columns: Column | None) -> Iterator[list[Any]]:
+        for blocks in self._runs_of_blocks():
+            rows = pa.concat_batches(blocks).to_struct_array()
+            yield [
+                pc.struct_field(rows, list(column)) if column else pa.nulls(len(rows), pa.string())
+                for column in columns
+            ]
+
+    def _runs_of_blocks(self) -> Iterator[list[pa.RecordBatch]]:
+        run, size = [], 0
+        for block in self._blocks:
+            run.append(pa.ipc.read_record_batch(block, self._schema))
+            size += len(block)
+            if size >= BATCH_BYTES:
+                yield run
+                run, size = [], 0
+        if run:
+            yield run
+
+    def _check(self, batch: pa.RecordBatch) -> None:
+        if batch.nbytes > MAX_ROW_SIZE // 8:  # a boolean takes a bit but counts as a byte
+            sizes = arrow_values.byte_sizes(batch.to_struct_array())
+            if sizes.max() > MAX_ROW_SIZE:
+                raise too_large(self.location(len(self) + int((sizes > MAX_ROW_SIZE).argmax())))
+        try:
+            batch.validate(full=True)
+        except pa.ArrowInvalid:
+            for place in range(len(batch)):
+                try:
+                    batch.slice(place, 1).to_pylist()
+                except UnicodeDecodeError as error:
+                    raise DataError(
+                        f"{self.location(len(self) + place)}: a string is not valid UTF-8. "
+                        "Write the file again from decoded text."
+                    ) from error
+            raise
+
+
+def _pieces(batch: pa.RecordBatch, size: int) -> Iterator[pa.RecordBatch]:
+    step = max(1, len(batch) * size // max(1, batch.nbytes))
+    for start in range(0, len(batch), step):
+        yield batch.slice(start, step)
+
+
+def _columns(fields: Iterable[pa.Field], parent: Column = ()) -> Iterator[Column]:
+    for field in fields:
+        yield (*parent, field.name)
+        if pa.types.is_struct(field.type):
+            yield from _columns(field.type, (*parent, field.name))

@@ -1,0 +1,157 @@
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text, so 007 stays 007.
+
+The standard library reads them rather than Arrow, which cannot say on which line a row began.
+"""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rllib_llm.data.limits import MAX_ROW_SIZE, too_large
+from rllib_llm.data.schema import ANSWER_NAMES, PROMPT_NAMES, Keys, fold
+from rllib_llm.errors import DataError
+
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN_LINES = 50
+_QUOTING = 'Put the whole cell in quotes, and write a quote inside it as "".'
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    line: int
+    cells: list[str]
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the file is typed as `a, b`, where the spaces are not part of the cells."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def read_csv(lines: Iterator[str], name: str, keys: Keys) -> Iterator[tuple[int, dict[str, str]]]:
+    """The rows, each with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE + 1))
+    head = _head(lines)
+    header = _find_header(head, keys)
+    if header is None:
+        if sum(map(len, head)) > MAX_ROW_SIZE:
+            raise too_large(f"{name} line {len(head)}")
+        return
+    rows = _rows(itertools.chain(head[header.line - 1 :], lines), name, header)
+    _, written = next(rows)
+    names = _column_names(written, f"{name} line {header.line}")
+    width = max(names) + 1
+    for number, cells in rows:
+        if _is_blank(cells) or cells == written:  # joined files repeat their header
+            continue
+        if len(cells) < width or not _is_blank(cells[width:]):
+            remedy = (
+                "Add the missing cells, even if empty, and quote any cell with a line break."
+                if len(cells) < width
+                else f"Put quotes around any cell that holds {header.delimiter!r}."
+            )
+            raise DataError(
+                f"{name} line {number}: the row has {len(cells)} cell(s), but the header on line "
+                f"{header.line} has {width}. {remedy}"
+            )
+        row = {}
+        for place, cell in enumerate(cells[:width]):
+            if place in names or cell:
+                row[names.get(place, f"column_{place + 1}")] = cell
+        yield number, row
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head: list[str] = []
+    filled = size = 0
+    for line in lines:
+        head.append(line)
+        filled += bool(line.strip(f"{_DELIMITERS} \n"))
+        size += len(line)
+        if filled >= _HEADER_WITHIN_LINES or size > MAX_ROW_SIZE:
+            break
+    return head
+
+
+def _find_header(head: list[str], keys: Keys) -> _Header | None:
+    """The first row that names a prompt column, or else the first that is as wide as most."""
+    prompt_names = {fold(keys.prompt)} if isinstance(keys.prompt, str) else set(PROMPT_NAMES)
+    known = prompt_names | {fold(name) for name in (*ANSWER_NAMES, str(keys.answer))}
+    readings = [list(_candidates(head, delimiter)) for delimiter in _DELIMITERS]
+
+    def evidence(header: _Header) -> tuple[int, int, int]:
+        names = {fold(cell).strip('"') for cell in header.cells if len(cell) < 200}
+        return len(names & known) if names & prompt_names else 0, -header.line, len(names)
+
+    best = max(itertools.chain(*readings), key=evidence, default=None)
+    if best is None or evidence(best)[0]:
+        return best
+
+    def regularity(rows: list[_Header]) -> tuple[int, int]:
+        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+        count, width = max(((count, width) for width, count in widths.items()), default=(0, 1))
+        return (count, width) if 2 * count >= len(rows) else (0, 1)
+
+    rows = max(filter(None, readings), key=regularity)
+    width = regularity(rows)[1]
+    # A spreadsheet pads its title with empty cells to the width of the table.
+    titles_skipped = (row for row in rows if _filled(row) > 1 and len(row.cells) >= width)
+    return next(titles_skipped, rows[0]) if width > 1 else rows[0]
+
+
+def _candidates(head: list[str], delimiter: str) -> Iterator[_Header]:
+    reader = csv.reader(head, delimiter=delimiter)
+    line = 1
+    try:
+        for cells in reader:
+            if not _is_blank(cells):
+                yield _Header(delimiter, line, cells)
+            line = reader.line_num + 1
+    except csv.Error:
+        return  # reading the rows reports it
+
+
+def _rows(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    start, size = header.line, 0
+
+    def limited() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += len(line)
+            if size > MAX_ROW_SIZE:
+                raise too_large(f"{name} line {start}")
+            yield line
+
+    reader: Any = csv.reader(
+        limited(), delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True
+    )
+    try:
+        for cells in reader:
+            yield start, cells
+            start, size = header.line + reader.line_num, 0
+    except csv.Error as error:
+        is_open = "end of data" in str(error)
+        cause = "a quote is never closed" if is_open else "text follows a cell's closing quote"
+        raise DataError(f"{name} line {start}: {cause}. {_QUOTING}") from None
+
+
+def _column_names(cells: list[str], location: str) -> dict[int, str]:
+    """By place; a column without a name, such as pandas' index, is left out."""
+    names = {place: cell.strip() for place, cell in enumerate(cells) if cell.strip()}
+    if not names:
+        raise DataError(f"{location}: the header names no columns. Name them.")
+    name, count = Counter(names.values()).most_common(1)[0]
+    if count > 1:
+        raise DataError(f"{location}: the header has {count} columns named {name!r}. Rename them.")
+    return names
+
+
+def _filled(header: _Header) -> int:
+    return sum(bool(cell.strip()) for cell in header.cells)
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip()

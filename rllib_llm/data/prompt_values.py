@@ -1,0 +1,116 @@
+"""What counts as a prompt, and how large one is."""
+
+import json
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rllib_llm.data.arrow_values import Counts, byte_sizes, lengths, sum_per_list
+from rllib_llm.trajectory import Message
+
+_MESSAGE_FORM = 'Write each message as {"role": "user", "content": "..."}'
+
+
+class BrokenPromptError(Exception):
+    """Its message completes the sentence "the prompt ..."."""
+
+
+def as_prompt(value: Any) -> str | list[Message] | None:
+    """A checked value as a prompt, or None for an empty one."""
+    if _is_empty(value):
+        return None
+    if isinstance(value, str):
+        return value
+    # Arrow gives every message the fields of all, and templates ask `"tool_calls" in message`.
+    return [
+        {key: item for key, item in message.items() if item is not None or key == "content"}
+        for message in value
+    ]
+
+
+def measure(value: Any, required: bool) -> tuple[int, int]:
+    """Checks a prompt. Returns a bound on its text's UTF-8 bytes, and its number of messages."""
+    if _is_empty(value):
+        if required:
+            state = "missing" if value is None else "empty"
+            raise BrokenPromptError(f"is {state}. Fill it in or remove the row")
+        return 0, 0
+    if isinstance(value, str):
+        return _utf8_size(value), 1
+    if not isinstance(value, (list, tuple, np.ndarray)):
+        raise BrokenPromptError(
+            f"is of type {type(value).__name__}. Write it as a string or a list of messages"
+        )
+    size = sum(_measure_message(message, number) for number, message in enumerate(value, 1))
+    if all(_is_empty(m.get("content")) and not m.get("tool_calls") for m in value):
+        raise BrokenPromptError("has only empty messages. Fill it in or remove the row")
+    return size, len(value)
+
+
+def measure_plain(values: pa.Array) -> tuple[Counts, Counts, npt.NDArray[np.bool_]]:
+    """`measure` for a whole array, and a mask of the rows that it must look at itself."""
+    if pa.types.is_string(values.type):
+        return lengths(values), np.ones(len(values), np.int64), _is_blank(values)
+    if pa.types.is_list(values.type) and pa.types.is_struct(values.type.value_type):
+        messages, counts = values.flatten(), lengths(values)
+        fields = dict(zip(messages.type.names, messages.flatten(), strict=True))
+        texts = [fields.pop("role", None), fields.pop("content", None)]
+        if all(text is not None and pa.types.is_string(text.type) for text in texts):
+            unusual = _is_blank(texts[0]) | _is_blank(texts[1])
+            for other in fields.values():
+                unusual |= other.is_valid().to_numpy(zero_copy_only=False)
+            sizes = sum_per_list(byte_sizes(texts[0]) + byte_sizes(texts[1]), counts)
+            return sizes, counts, (counts == 0) | (sum_per_list(unusual, counts) > 0)
+    zeros = np.zeros(len(values), np.int64)
+    return zeros, zeros.copy(), np.ones(len(values), np.bool_)
+
+
+def _measure_message(message: Any, number: int) -> int:
+    if not isinstance(message, dict):
+        raise BrokenPromptError(
+            f"has a value of type {type(message).__name__} as message {number}. {_MESSAGE_FORM}"
+        )
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or not role.strip():
+        raise BrokenPromptError(f"has no role in message {number}. {_MESSAGE_FORM}")
+    if content is None and not message.get("tool_calls"):
+        raise BrokenPromptError(f"has no content in message {number}. {_MESSAGE_FORM}")
+    if content is not None and not isinstance(content, str) and not _is_text_parts(content):
+        raise BrokenPromptError(
+            f"has content that is not text in message {number}. {_MESSAGE_FORM}"
+        )
+    return sum(_utf8_size(item) for item in message.values() if item is not None)
+
+
+def _is_text_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    )
+
+
+def _utf8_size(value: Any) -> int:
+    if not isinstance(value, str):  # such as tool calls, which templates write as JSON
+        return len(json.dumps(value, default=str, skipkeys=True))
+    try:
+        return len(value) if value.isascii() else len(value.encode())
+    except UnicodeEncodeError as error:
+        raise BrokenPromptError(
+            f"holds half of a Unicode character, {value[error.start]!r}, which no tokenizer "
+            "takes. Remove it"
+        ) from None
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, (list, tuple, np.ndarray)) and len(value) == 0)
+
+
+def _is_blank(strings: pa.Array) -> npt.NDArray[np.bool_]:
+    # Only the start is looked at, for speed; a row flagged in vain merely takes the slow path.
+    start = pc.utf8_slice_codeunits(strings, 0, 16)
+    spaces = pc.utf8_is_space(start).fill_null(True).to_numpy(zero_copy_only=False)
+    return spaces | (lengths(strings) == 0)

@@ -1,0 +1,110 @@
+"""Loads a dataset, checks every row, and gives random access to the rows."""
+
+import bisect
+import hashlib
+import itertools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from rllib_llm.data.block_store import BlockStore
+from rllib_llm.data.mix import mix_entries
+from rllib_llm.data.schema import Keys
+from rllib_llm.data.shard import Shard
+from rllib_llm.data.sources import read_tables
+from rllib_llm.errors import DataError
+from rllib_llm.trajectory import Row
+
+
+@dataclass(frozen=True)
+class Part:
+    """One dataset of a mix, or the whole of an unmixed one."""
+
+    name: str
+    start: int
+    """The index of its first row."""
+    size: int
+    weight: float | None
+    """None in every part if the mix gives no weights."""
+    reward: Any | None
+    reward_weights: Any | None
+    column_names: list[str]
+    """Those of any row. A row of a JSON file may lack some."""
+    has_answer: bool
+
+
+class PromptSet:
+    """The rows stay in a temporary file of this process; send `Row`s to workers, not the set."""
+
+    def __init__(self, parts: list[Part], shards: list[Shard]) -> None:
+        self.parts = parts
+        self._shards = shards
+        self._starts = [0, *itertools.accumulate(len(shard.table) for shard in shards)]
+        self.source_names = list(dict.fromkeys(n for shard in shards for n in shard.source_names))
+        digest = hashlib.sha256(repr([part.size for part in parts]).encode())
+        for shard in shards:
+            digest.update(shard.table.digest)
+            digest.update(repr((shard.schema.prompt, shard.schema.answer)).encode())
+        self.fingerprint = digest.hexdigest()[:16]
+        """Changes with the rows, their order and the columns used, but not with a file's path."""
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[operator.index(index)]
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._shards[number].row(index - self._starts[number], index)
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    def prompt_sizes(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
+        """Per row, an upper bound on the prompt's UTF-8 bytes, and its number of messages.
+
+        The bytes include roles and tool calls. A string is one message; no prompt gives 0 and 0.
+        """
+        sizes = np.concatenate([shard.sizes for shard in self._shards], axis=1)
+        return sizes[0], sizes[1]
+
+
+def load_prompts(
+    spec: Any,
+    *,
+    prompt_key: str | None = None,
+    answer_key: str | None = None,
+    prompt_required: bool = True,
+) -> PromptSet:
+    """Loads any form of `dataset` that docs/datasets.md lists. Keys of None are recognised."""
+    store = BlockStore()
+    parts: list[Part] = []
+    shards: list[Shard] = []
+    for number, entry in enumerate(mix_entries(spec)):
+        keys = Keys(entry.prompt_key or prompt_key, entry.answer_key or answer_key, prompt_required)
+        own, empty = [], []
+        for table in read_tables(entry.dataset, entry.name, keys, store):
+            if len(table):
+                own.append(Shard(table, keys, number, entry.name))
+            else:
+                empty.append(table.name)  # normal for one of many shards
+        if not own:
+            raise DataError(f"{empty[0]} has no rows. Add some, or name another dataset.")
+        columns = (column[0] for shard in own for column in shard.table.columns)
+        parts.append(
+            Part(
+                name=entry.name,
+                start=sum(part.size for part in parts),
+                size=sum(len(shard.table) for shard in own),
+                weight=entry.weight,
+                reward=entry.reward,
+                reward_weights=entry.reward_weights,
+                column_names=list(dict.fromkeys(columns)),
+                has_answer=any(shard.schema.answer for shard in own),
+            )
+        )
+        shards += own
+    return PromptSet(parts, shards)

@@ -1,0 +1,123 @@
+"""Finds the columns that hold the prompt, the answer and the source."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from rllib_llm.data.table import Column, Table, value_at
+from rllib_llm.errors import DataError, did_you_mean
+
+PROMPT_NAMES = ("prompt", "question", "problem", "query", "instruction", "input", "messages")
+ANSWER_NAMES = (
+    "reward_model.ground_truth",
+    "answer",
+    "ground_truth",
+    "final_answer",
+    "expected_answer",
+    "solution",
+    "target",
+)
+"""In order of preference: `solution` is often the working that leads to `answer`."""
+
+# A number only, so that a Markdown heading at the end of an essay is not taken for its answer.
+_GSM8K_ENDING = re.compile(r"(?:\A|\s)#### *([-+]?\$?\.?\d[\d,./]*)\s*\Z")
+
+
+@dataclass(frozen=True)
+class Keys:
+    """What the user said about the columns. None leaves a column to be recognised."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    prompt_required: bool = True
+
+
+@dataclass(frozen=True)
+class Schema:
+    prompt: Column | None
+    answer: Column | None
+    source: Column | None
+
+
+def fold(name: str) -> str:
+    """A name without the differences that people do not mean: case, spaces, dashes."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+def detect_schema(table: Table, keys: Keys) -> Schema:
+    if keys.prompt is None:
+        prompt = _recognise_prompt(table, keys.prompt_required)
+    else:
+        prompt = _named(table, keys.prompt, "prompt_key")
+    if keys.answer is None:
+        known = (_find(table, name) for name in ANSWER_NAMES)
+        answer = next((column for column in known if column and column != prompt), None)
+    else:
+        answer = _named(table, keys.answer, "answer_key")
+    return Schema(prompt, answer, _find(table, "data_source"))
+
+
+def reference_answer(value: Any) -> Any:
+    """The final answer of a GSM8K solution, None for an empty cell, or else the value itself."""
+    if not isinstance(value, str):
+        return value
+    if ending := _GSM8K_ENDING.search(value):
+        return ending[1]
+    return value if value.strip() else None
+
+
+def _recognise_prompt(table: Table, required: bool) -> Column | None:
+    if column := _find(table, "prompt"):
+        return column
+    first = table.record(0)
+    if not required:
+        # In an environment's rows the other names, and these with a number, mean something else.
+        found = (_find(table, name) for name in ("question", "problem"))
+        return next((c for c in found if isinstance(value_at(first, c), str)), None)
+    candidates = [column for name in PROMPT_NAMES if (column := _find(table, name))]
+    if not candidates:
+        near = [c[0] for c in table.columns if did_you_mean(fold(c[0]), PROMPT_NAMES)]
+        raise DataError(
+            f"{table.name} has no column named prompt or question. Set prompt_key to the column "
+            f"that holds the prompt.{f' Did you mean {near[0]!r}?' if near else ''} "
+            f"{_listing(table)}"
+        )
+    if len(candidates) > 1:
+        names = " or ".join(repr(column[0]) for column in candidates)
+        raise DataError(f"{table.name}: the prompt could be {names}. Set prompt_key to one.")
+    match value_at(first, candidates[0]):
+        case [*_, {"role": "assistant"}]:
+            raise DataError(
+                f"{table.location(0)}: {candidates[0][0]!r} ends with the assistant's reply, which "
+                "the model would be shown. Remove the reply, or set prompt_key to use it as it is."
+            )
+    return candidates[0]
+
+
+def _named(table: Table, name: str, setting: str) -> Column:
+    if not isinstance(name, str):
+        raise DataError(f"{setting} must be the name of a column, not {name!r}. {_listing(table)}")
+    if column := _find(table, name):
+        return column
+    nearest = did_you_mean(name, (".".join(column) for column in table.columns))
+    raise DataError(
+        f"{setting} is {name!r}, but {table.name} has no such column.{nearest} {_listing(table)}"
+    )
+
+
+def _find(table: Table, name: str) -> Column | None:
+    columns = {".".join(column): column for column in reversed(table.columns)}
+    if name in columns:
+        return columns[name]
+    alike = [written for written in reversed(columns) if fold(written) == fold(name)]
+    if len(alike) > 1:
+        raise DataError(
+            f"{table.name}: {alike[0]!r} and {alike[1]!r} could both be the column {name!r}. "
+            "Spell it one way in every row, or rename one of them."
+        )
+    return columns[alike[0]] if alike else None
+
+
+def _listing(table: Table) -> str:
+    names = [repr(column[0][:40]) for column in table.columns if len(column) == 1]
+    return f"Its columns are {', '.join(names[:30]) or 'none'}{', ...' if names[30:] else ''}."

@@ -1,0 +1,75 @@
+"""One table of a dataset, with its columns recognised and every prompt checked."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rllib_llm.data.prompt_values import BrokenPromptError, as_prompt, measure, measure_plain
+from rllib_llm.data.schema import Keys, detect_schema, reference_answer
+from rllib_llm.data.table import Table, value_at
+from rllib_llm.errors import DataError
+from rllib_llm.trajectory import Row
+
+
+class Shard:
+    def __init__(self, table: Table, keys: Keys, part: int, part_name: str) -> None:
+        self.table = table
+        self.schema = detect_schema(table, keys)
+        self._prompt_required = keys.prompt_required
+        self._part = part
+        self._part_name = part_name
+        self.sizes = np.zeros((2, len(table)), np.int32)
+        """Per row: a bound on the prompt's bytes, then its number of messages."""
+        self.source_names: dict[str, None] = {}
+        start = 0
+        for prompts, sources in table.scan(self.schema.prompt, self.schema.source):
+            self._measure(prompts, start)
+            self.source_names.update(dict.fromkeys(map(self._source_name, _distinct(sources))))
+            start += len(prompts)
+
+    def row(self, place: int, index: int) -> Row:
+        record = self.table.record(place)
+        # Copies, so that a reward that changes its columns does not change the prompt.
+        return Row(
+            index=index,
+            source=self._source_name(value_at(record, self.schema.source)),
+            location=self.table.location(place),
+            prompt=copy.deepcopy(as_prompt(value_at(record, self.schema.prompt))),
+            answer=copy.deepcopy(reference_answer(value_at(record, self.schema.answer))),
+            columns=record,
+            part=self._part,
+        )
+
+    def _source_name(self, value: Any) -> str:
+        return self._part_name if value is None else str(value).strip() or self._part_name
+
+    def _measure(self, prompts: pa.Array | list[Any], start: int) -> None:
+        if self.schema.prompt is None:
+            return
+        sizes = self.sizes[:, start : start + len(prompts)]
+        if isinstance(prompts, list):
+            places = np.arange(len(prompts))
+        else:
+            sizes[0], sizes[1], unusual = measure_plain(prompts)
+            places = np.flatnonzero(unusual)
+            prompts = prompts.take(places).to_pylist(maps_as_pydicts="lossy")
+        measured: list[tuple[int, int]] = []
+        try:
+            for prompt in prompts:
+                measured.append(measure(prompt, self._prompt_required))
+        except BrokenPromptError as cause:
+            location = self.table.location(start + int(places[len(measured)]))
+            column = ".".join(self.schema.prompt)
+            raise DataError(f"{location}: the prompt in {column!r} {cause}.") from None
+        if measured:
+            sizes[:, places] = np.transpose(measured)
+
+
+def _distinct(values: pa.Array | list[Any]) -> list[Any]:
+    if isinstance(values, list):
+        return values
+    if pa.types.is_string(values.type):
+        values = values.unique()
+    return values.to_pylist(maps_as_pydicts="lossy")
