@@ -1,1 +1,6 @@
-"""Reward functions and how they are called."""
+"""Built-in rewards. Each is called as a TRL reward function: `f(completions=[...], ...)`."""
+
+from rllib_llm.rewards.matching import exact_match, json_schema, regex_match
+from rllib_llm.rewards.maths import math_answer
+
+__all__ = ["exact_match", "json_schema", "math_answer", "regex_match"]

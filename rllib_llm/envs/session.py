@@ -1,0 +1,155 @@
+"""One episode of any gymnasium text env, held to the contract that the rollout loop relies on."""
+
+import copy
+import inspect
+import math
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+from rllib_llm.envs.spaces import MessageSpace, as_messages
+from rllib_llm.errors import EnvError
+from rllib_llm.rewards.outcome import as_number
+from rllib_llm.trajectory import Message, Row
+
+_OBSERVATIONS = MessageSpace()
+_NUMERIC_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+
+
+@dataclass
+class Opening:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    """JSON schemas for the chat template."""
+
+
+@dataclass
+class Step:
+    messages: list[Message]
+    """Only the new ones."""
+    reward: float
+    done: bool
+    """Whether the episode is over, for either reason."""
+    truncated: bool
+
+
+class EnvSession:
+    """Raises EnvError where the env breaks its contract. The env's own exceptions pass through."""
+
+    def __init__(
+        self,
+        make_env: Callable[[], gymnasium.Env],
+        row: Row,
+        seed: int,
+        *,
+        max_observation_chars: int,
+    ) -> None:
+        self._make_env = make_env
+        self._row = row
+        self._seed = seed
+        self._max_observation_chars = max_observation_chars
+        self._env: Any = None
+        self._name = ""
+        self._is_closed = False
+        self._history: list[Message] = []
+
+    def reset(self) -> Opening:
+        # Made here, so that the caller's time limit covers a slow constructor.
+        env = self._env = self._make_env()
+        self._name = type(getattr(env, "unwrapped", env)).__name__
+        if self._is_closed:
+            self.close()
+            raise EnvError(f"The episode ended before the env {self._name} was made.")
+        self._check_env(env)
+        result = env.reset(**self._reset_arguments(env))
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise self._breach("reset", result, "Return (observation, info).")
+        observation, info = result
+        self._history = self._messages("reset", observation)
+        if not self._history:
+            raise self._breach("reset", observation, "Return a prompt, or give it a dataset.")
+        tools = info.get("tools") or None
+        if tools and not (isinstance(tools, list) and all(isinstance(t, dict) for t in tools)):
+            raise self._breach("reset", info, "Make info['tools'] a list of JSON schemas.")
+        return Opening([_cleaned(message, None) for message in self._history], tools)
+
+    def step(self, reply: str) -> Step:
+        result = self._env.step(reply)
+        if not (isinstance(result, tuple) and len(result) == 5):
+            remedy = "Return (observation, reward, terminated, truncated, info)."
+            raise self._breach("step", result, remedy)
+        observation, given_reward, terminated, truncated, _ = result
+        reward = as_number(given_reward)
+        if reward is None or not math.isfinite(reward):
+            raise self._breach("step", given_reward, "Return a finite number as the reward.")
+        done = bool(terminated or truncated)
+        if done and (observation is None or (isinstance(observation, str) and not observation)):
+            observation = []
+        messages = self._new_messages(reply, self._messages("step", observation))
+        capped = [_cleaned(message, self._max_observation_chars) for message in messages]
+        return Step(capped, reward, done, truncated=bool(truncated) and not terminated)
+
+    def close(self) -> None:
+        """Safe at any time, and more than once."""
+        self._is_closed = True
+        env, self._env = self._env, None
+        if hasattr(env, "close"):
+            env.close()
+
+    def _check_env(self, env: Any) -> None:
+        if not (hasattr(env, "reset") and hasattr(env, "step")):
+            raise EnvError(f"The env is {reprlib.repr(env)}. Give a gymnasium.Env.")
+        if isinstance(getattr(env, "action_space", None), _NUMERIC_SPACES):
+            raise EnvError(
+                f"The env {self._name} takes actions from {env.action_space}, but a model replies "
+                "with text. Wrap it in an env that reads the reply and describes the state."
+            )
+
+    def _reset_arguments(self, env: Any) -> dict[str, Any]:
+        row = self._row
+        # A copy, because the episodes of a group share the row, and an env may change it.
+        options = copy.deepcopy({"row": row.columns, "prompt": row.prompt, "answer": row.answer})
+        arguments = {"seed": self._seed, "options": options}
+        parameters = inspect.signature(env.reset).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return arguments
+        return {name: value for name, value in arguments.items() if name in parameters}
+
+    def _messages(self, method: str, observation: Any) -> list[Message]:
+        if observation not in _OBSERVATIONS:
+            remedy = (
+                "An observation must be text: a string, a message with a string 'role' and "
+                "'content', or a list of messages."
+            )
+            raise self._breach(method, observation, remedy)
+        return as_messages(observation)
+
+    def _new_messages(self, reply: str, observed: list[Message]) -> list[Message]:
+        before = len(self._history)
+        repeats_history = observed[:before] == self._history and len(observed) > before
+        if repeats_history and observed[before]["role"] == "assistant":
+            self._history, observed = observed[: before + 1], observed[before + 1 :]
+        else:
+            self._history.append({"role": "assistant", "content": reply})
+        if any(message["role"] == "assistant" for message in observed):
+            remedy = "Only the model speaks as 'assistant'. Return the messages after its reply."
+            raise self._breach("step", observed, remedy)
+        self._history += observed
+        return observed
+
+    def _breach(self, method: str, value: Any, remedy: str) -> EnvError:
+        return EnvError(f"{self._name}.{method}() returned {reprlib.repr(value)}. {remedy}")
+
+
+def _cleaned(message: Message, max_chars: int | None) -> Message:
+    text = message.get("content") or ""
+    if max_chars is not None and len(text) > max_chars:
+        # The end stays too: that is where a traceback has its cause, and a game its question.
+        head, cut = (max_chars + 1) // 2, len(text) - max_chars
+        text = f"{text[:head]}\n[... {cut} characters cut ...]\n{text[head + cut :]}"
+    # Tokenizers refuse lone surrogates, which a JSON escape in a tool call can produce.
+    return {**message, "content": text.encode(errors="replace").decode()}

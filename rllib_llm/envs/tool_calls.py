@@ -1,0 +1,77 @@
+"""Reads tool calls out of a reply. They are only ever parsed as JSON."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+_MARKER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
+_BARE_CALL = re.compile(r'\[?\s*\{\s*("type":\s*"function",\s*)?"name"\s*:')
+_ARGUMENTS_KEY = re.compile(r'"(parameters|arguments)"\s*:')
+_MISTRAL_NAME = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]")
+_SEPARATORS = re.compile(r"[\s;,]*")
+_EXAMPLE = '{"name": "...", "arguments": {...}}'
+_DECODER = json.JSONDecoder(strict=False)  # models write code with raw newlines into strings
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    """Why it cannot be read, in words for the model."""
+
+
+def parse_tool_calls(reply: str) -> list[ToolCall]:
+    """Knows `<tool_call>` JSON (Hermes, Qwen, SmolLM2), Llama 3's JSON and Mistral's two forms."""
+    # A call that the model only thinks about is not made.
+    text = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
+    is_bare = _BARE_CALL.match(text) and _ARGUMENTS_KEY.search(text)
+    if is_bare and not _MARKER.search(text):
+        return _read_block(text, 0)[0]
+    calls: list[ToolCall] = []
+    position = 0
+    while marker := _MARKER.search(text, position):
+        found, position = _read_block(text, marker.end())
+        calls += found
+    return calls
+
+
+def _read_block(text: str, position: int) -> tuple[list[ToolCall], int]:
+    """The calls that start at `position`, and where they end."""
+    calls: list[ToolCall] = []
+    while True:
+        position = _skip_separators(text, position)
+        if calls and not text.startswith("{", position):
+            return calls, position
+        named = _MISTRAL_NAME.match(text, position)
+        try:
+            value, position = _DECODER.raw_decode(text, named.end() if named else position)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too large")
+            problem = f"The tool call is not valid JSON ({cause}). Write {_EXAMPLE}."
+            return [*calls, ToolCall(problem=problem)], position
+        if named:
+            value = {"name": named[1], "arguments": value}
+        calls += map(_read_call, value if isinstance(value, list) and value else [value])
+
+
+def _skip_separators(text: str, position: int) -> int:
+    separators = _SEPARATORS.match(text, position)
+    return separators.end() if separators else position
+
+
+def _read_call(value: Any) -> ToolCall:
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return ToolCall(problem=f"The tool call has no name. Write {_EXAMPLE}.")
+    arguments = value.get("arguments", value.get("parameters"))
+    if isinstance(arguments, str):  # OpenAI's form is JSON inside a string
+        try:
+            arguments = _DECODER.decode(arguments)
+        except (ValueError, RecursionError):
+            arguments = False
+    if arguments is not None and not isinstance(arguments, dict):
+        return ToolCall(value["name"], problem=f"The arguments are not an object. Write {_EXAMPLE}.")
+    return ToolCall(value["name"], arguments or {})

@@ -1,0 +1,111 @@
+"""An env in which the model answers a prompt with the help of Python functions."""
+
+import contextlib
+import functools
+import inspect
+import json
+from typing import Any
+
+from rllib_llm.envs.text_env import StepResult, TextEnv
+from rllib_llm.envs.tool_calls import ToolCall, parse_tool_calls
+from rllib_llm.envs.tool_thread import OverTimeError, ToolThread
+from rllib_llm.envs.tools import ROW, describe_tools
+from rllib_llm.errors import ConfigError
+from rllib_llm.rewards.outcome import as_plain
+from rllib_llm.trajectory import Message
+
+_MAX_CALLS_PER_REPLY = 16
+
+
+class ToolEnv(TextEnv):
+    """Runs the tool calls in each reply, and ends at the first reply without one.
+
+    A tool is a function, sync or async, or a class. A class is made anew for each episode, its
+    public methods are the tools, and its `close` is called at the end. An argument named `row` gets
+    the dataset row. A call that goes wrong, or takes over `timeout_s`, is described to the model.
+    """
+
+    def __init__(self, tools: Any, *, timeout_s: float | None = 30.0) -> None:
+        if timeout_s is not None and timeout_s <= 0:
+            raise ConfigError(f"The tools' time limit is {timeout_s}. Give seconds above 0.")
+        self._tools = describe_tools(list(tools) if isinstance(tools, list | tuple) else [tools])
+        self._thread = ToolThread(timeout_s)
+        self._clean_up = contextlib.ExitStack()
+        self._instances: dict[type, Any] = {}
+        self._row: dict[str, Any] = {}
+        self._num_calls = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._end_episode()
+        messages, info = super().reset(seed=seed, options=options)
+        self._row = (options or {}).get("row") or {}
+        self._num_calls = 0
+        for owner in dict.fromkeys(tool.owner for tool in self._tools.values()):
+            if owner is not None:
+                self._instances[owner] = self._make_instance(owner)
+        return messages, {**info, "tools": [tool.schema for tool in self._tools.values()]}
+
+    def step(self, action: str) -> StepResult:
+        calls = parse_tool_calls(action)
+        if len(calls) > _MAX_CALLS_PER_REPLY:
+            problem = f"Only the first {_MAX_CALLS_PER_REPLY} calls of a reply are run."
+            calls[_MAX_CALLS_PER_REPLY:] = [ToolCall(problem=problem)]
+        return [self._answer(call) for call in calls], 0.0, not calls, False, {}
+
+    def close(self) -> None:
+        self._end_episode()
+
+    def _end_episode(self) -> None:
+        try:
+            self._clean_up.close()
+        finally:
+            self._instances = {}
+            self._thread.stop()
+
+    def _make_instance(self, owner: type) -> Any:
+        arguments = {ROW: self._row} if ROW in inspect.signature(owner).parameters else {}
+        instance = self._thread.run(functools.partial(owner, **arguments))
+        if hasattr(instance, "close"):
+            self._clean_up.callback(self._thread.run, instance.close)
+        if hasattr(instance, "reset"):  # as in TRL, it takes the row's columns by name
+            parameters = inspect.signature(instance.reset).parameters
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+            columns = {k: v for k, v in self._row.items() if takes_any or k in parameters}
+            self._thread.run(functools.partial(instance.reset, **columns))
+        return instance
+
+    def _answer(self, call: ToolCall) -> Message:
+        self._num_calls += 1
+        return {
+            "role": "tool",
+            "name": call.name if call.name in self._tools else "error",
+            "tool_call_id": f"call{self._num_calls:05d}",  # Mistral's template wants 9 characters
+            "content": self._run(call),
+        }
+
+    def _run(self, call: ToolCall) -> str:
+        if call.problem is not None:
+            return f"Error: {call.problem}"
+        tool = self._tools.get(call.name)
+        if tool is None:
+            return f"Error: There is no tool {call.name!r}. Use one of: {', '.join(self._tools)}."
+        try:
+            arguments = tool.read_arguments(call.arguments)
+        except ValueError as error:
+            return f"Error: {error}"
+        if tool.takes_row:
+            arguments[ROW] = self._row
+        function = getattr(self._instances[tool.owner], tool.name) if tool.owner else tool.function
+        try:
+            return _as_text(self._thread.run(functools.partial(function, **arguments)))
+        except OverTimeError as error:
+            return f"Error: {tool.name} was stopped. {error}"
+        except (Exception, SystemExit) as error:
+            return f"Error: {tool.name} raised {type(error).__name__}: {error}"
+
+
+def _as_text(result: Any) -> str:
+    plain = as_plain(result)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

@@ -1,0 +1,139 @@
+"""The signatures of TRL's and verl's reward functions, and the arguments that each is given."""
+
+import enum
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from rllib_llm.errors import RewardError
+
+if TYPE_CHECKING:
+    from rllib_llm.rewards.grader import Submission
+    from rllib_llm.trajectory import Row
+
+LOGGERS = ("log_metric", "log_extra")
+_TRL_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", *LOGGERS)
+_VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+class Convention(enum.Enum):
+    """Each has the names of the arguments that are not columns."""
+
+    TRL = _TRL_NAMES
+    VERL = _VERL_NAMES
+    VERL_BATCH = tuple(f"{name}s" for name in _VERL_NAMES)
+
+
+@dataclass(frozen=True)
+class Signature:
+    convention: Convention
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    takes_any: bool
+    """Whether it has `**kwargs`."""
+    bound: tuple[str, ...]
+    """Arguments that the config has set. No column replaces them."""
+    is_async: bool
+    is_built_in: bool
+
+    def accepts(self, name: str) -> bool:
+        is_named = name in self.required or name in self.optional
+        return name not in self.bound and (is_named or self.takes_any)
+
+
+def read_signature(function: Callable[..., Any], name: str, *, is_built_in: bool) -> Signature:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = {p.name for p in named}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    if names & {"completions", "completion_ids"}:
+        convention = Convention.TRL
+    elif "solution_strs" in names:
+        convention = Convention.VERL_BATCH
+    elif "solution_str" in names or (takes_any and name == "compute_score"):
+        convention = Convention.VERL
+    elif takes_any:
+        convention = Convention.TRL
+    else:
+        raise RewardError(
+            f"The reward {name}({', '.join(p.name for p in parameters)}) has no argument for the "
+            "replies. Write it as f(completions, **columns), which returns a list, or as "
+            "f(data_source, solution_str, ground_truth, extra_info), which returns a number."
+        )
+    return Signature(
+        convention,
+        required=tuple(p.name for p in named if p.default is p.empty),
+        optional=tuple(p.name for p in named if p.default is not p.empty),
+        takes_any=takes_any,
+        bound=tuple(getattr(function, "keywords", ())),
+        is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+        is_built_in=is_built_in,
+    )
+
+
+def call_arguments(signature: Signature, submissions: Sequence["Submission"]) -> dict[str, Any]:
+    """The keyword arguments of one call. `Convention.VERL` takes a single submission."""
+    is_trl = signature.convention is Convention.TRL
+    each = [(_trl_values if is_trl else _verl_values)(signature, s) for s in submissions]
+    # Rows need not all have the same columns. A missing one is None, as it would be in a table.
+    names = dict.fromkeys([*signature.required, *(name for values in each for name in values)])
+    arguments: dict[str, Any] = {name: [values.get(name) for values in each] for name in names}
+    if signature.convention is Convention.VERL:
+        arguments = {name: values[0] for name, values in arguments.items()}
+    if is_trl:
+        arguments["trainer_state"] = SimpleNamespace(global_step=submissions[0].iteration)
+        arguments.update(dict.fromkeys(LOGGERS))  # the worker fills these in
+    return {name: value for name, value in arguments.items() if signature.accepts(name)}
+
+
+def _trl_values(signature: Signature, submission: "Submission") -> dict[str, Any]:
+    row = submission.row
+    values = {name: value for name, value in row.columns.items() if name != "prompt"}
+    if "prompt" in signature.required:
+        values["prompt"] = row.prompt
+    values.update(
+        prompts=submission.prompt,
+        completions=submission.completion,
+        completion_ids=submission.completion_ids,
+    )
+    if signature.is_built_in:
+        return {**values, "answer": row.answer}
+    if row.prompt is not None:
+        values["prompts"] = row.prompt
+    if isinstance(row.prompt, str):
+        values["completions"] = _replies_as_text(submission)
+    if row.answer is not None:
+        values.setdefault("answer", row.answer)  # a user's function expects its column as written
+    return values
+
+
+def _verl_values(signature: Signature, submission: "Submission") -> dict[str, Any]:
+    row = submission.row
+    extra_info = row.columns.get("extra_info")
+    standard = (
+        row.source,
+        _replies_as_text(submission),
+        _ground_truth(row),
+        {} if extra_info is None else extra_info,
+    )
+    asked_for = {name: row.columns.get(name) for name in signature.required}
+    if "answer" in asked_for:
+        asked_for["answer"] = row.columns.get("answer", row.answer)
+    return asked_for | dict(zip(signature.convention.value, standard, strict=True))
+
+
+def _ground_truth(row: "Row") -> Any:
+    for holder in (row.columns.get("reward_model"), row.columns):
+        if isinstance(holder, dict) and "ground_truth" in holder:
+            return holder["ground_truth"]
+    return row.answer
+
+
+def _replies_as_text(submission: "Submission") -> str:
+    """Without observations, which a grader would take for the model's own words."""
+    return "\n".join(m["content"] for m in submission.completion if m["role"] == "assistant")

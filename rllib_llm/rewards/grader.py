@@ -1,0 +1,108 @@
+"""Grades groups of episodes in the background, while generation goes on."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from numbers import Real
+
+from rllib_llm.errors import ConfigError, RewardError
+from rllib_llm.rewards.outcome import Outcome
+from rllib_llm.rewards.pool import ProcessPool
+from rllib_llm.rewards.resolve import Reward
+from rllib_llm.trajectory import Grade, Message, Row
+
+
+@dataclass
+class Submission:
+    """One episode to grade."""
+
+    row: Row
+    prompt: list[Message]
+    """The first messages, as the model saw them."""
+    completion: list[Message]
+    """The replies and observations after them."""
+    completion_ids: list[int]
+    iteration: int = 0
+    tag: str = ""
+    """Says in an error where the episode came from, such as "evaluation"."""
+
+
+class Grader:
+    """Runs reward functions in processes that it can kill.
+
+    `timeout_s` limits each call of a function. `on_error` is the score of an episode whose grading
+    failed: "lowest", a number, "drop" for none, or "raise".
+    """
+
+    def __init__(
+        self,
+        rewards: list[Reward],
+        *,
+        timeout_s: float | None = 30.0,
+        on_error: float | str = "lowest",
+        num_workers: int = 1,
+    ) -> None:
+        _check_settings(timeout_s, on_error, num_workers)
+        self._rewards = rewards
+        self._on_error = on_error
+        self._pool = ProcessPool(rewards, num_workers if rewards else 0, timeout_s)
+        self._threads = ThreadPoolExecutor(num_workers, thread_name_prefix="grader")
+
+    def submit(self, submissions: list[Submission]) -> Future[list[Grade]]:
+        """Starts grading one group, and returns at once."""
+        return self._threads.submit(self._grade, list(submissions))
+
+    def close(self) -> None:
+        """Kills the workers. Groups that are not yet graded are cancelled or fail."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
+
+    def _grade(self, group: list[Submission]) -> list[Grade]:
+        grades = [Grade(score=None) for _ in group]
+        for reward in self._rewards if group else []:
+            outcomes = self._pool.score(reward, group)
+            for grade, outcome, submission in zip(grades, outcomes, group, strict=True):
+                _add_outcome(grade, reward, outcome, submission)
+                if grade.error and self._on_error == "raise":
+                    raise RewardError(
+                        f"{grade.error}\nFix the function, or set on_reward_error to go on."
+                    )
+        self._score_failures(grades)
+        return grades
+
+    def _score_failures(self, grades: list[Grade]) -> None:
+        others = [g.score for g in grades if g.error is None and g.score is not None]
+        for grade in grades:
+            if grade.error is None:
+                continue
+            if not isinstance(self._on_error, str):
+                grade.score = float(self._on_error)
+            elif self._on_error == "lowest" and others:
+                # Penalties from the functions that did work stand, or failing would shed them.
+                grade.score = min(0.0, *others, grade.score or 0.0)
+            else:
+                grade.score = None
+
+
+def _add_outcome(grade: Grade, reward: Reward, outcome: Outcome, submission: Submission) -> None:
+    grade.parts[reward.name] = outcome.score
+    grade.parts.update({f"{reward.name}/{key}": value for key, value in outcome.numbers.items()})
+    grade.logged.update(outcome.logged)
+    grade.timed_out |= outcome.timed_out
+    if outcome.score is not None:
+        grade.score = (grade.score or 0.0) + reward.weight * outcome.score
+    if outcome.error and not grade.error:
+        where = submission.row.location + (f" ({submission.tag})" if submission.tag else "")
+        grade.error = f"The reward {reward.name} failed on {where}. {outcome.error}"
+
+
+def _check_settings(timeout_s: object, on_error: object, num_workers: int) -> None:
+    if timeout_s is not None and not (isinstance(timeout_s, Real) and float(timeout_s) > 0):
+        raise ConfigError(f"reward_timeout_s is {timeout_s!r}. Give seconds above 0, or None.")
+    is_number = isinstance(on_error, Real) and math.isfinite(on_error)
+    if not is_number and on_error not in ("lowest", "drop", "raise"):
+        raise ConfigError(
+            f"on_reward_error is {on_error!r}. Give 'lowest', 'drop', 'raise' or a finite number."
+        )
+    if num_workers < 1:
+        raise ConfigError(f"A grader cannot have {num_workers} workers. Give it at least 1.")

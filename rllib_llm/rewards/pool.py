@@ -1,0 +1,70 @@
+"""Runs one reward function on one group, so that a bad completion fails alone."""
+
+import queue
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from rllib_llm.rewards.conventions import Convention, call_arguments
+from rllib_llm.rewards.outcome import Outcome
+from rllib_llm.rewards.process import RewardProcess
+from rllib_llm.rewards.resolve import Reward
+
+if TYPE_CHECKING:
+    from rllib_llm.rewards.grader import Submission
+
+# After so many time-outs in a row the function is at fault, not the replies. Waiting out the limit
+# for each of them would put off by hours the error that stops the run.
+_HOPELESS_STREAK = 12
+
+
+class ProcessPool:
+    """Every process holds all the functions, so those from one module share its state."""
+
+    def __init__(self, rewards: list[Reward], size: int, timeout_s: float | None) -> None:
+        self._timeout_s = timeout_s
+        self._timeout_streaks: Counter[str] = Counter()
+        self._processes = [RewardProcess(rewards) for _ in range(size)]
+        self._idle: queue.LifoQueue[RewardProcess] = queue.LifoQueue()
+        for process in self._processes:
+            self._idle.put(process)
+
+    def score(self, reward: Reward, group: Sequence["Submission"]) -> list[Outcome]:
+        signature = reward.signature
+        if len(group) == 1 or (signature.convention is Convention.VERL and not signature.is_async):
+            return self._score_singly(reward, group)
+        together = self._call(reward, group)
+        if not all(outcome.error for outcome in together):
+            return together
+        alone = self._score_singly(reward, group)
+        if together[0].timed_out and not any(outcome.timed_out for outcome in alone):
+            alone[0] = replace(alone[0], timed_out=True)  # no score was lost, but it is counted
+        return alone
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.close()
+
+    def _score_singly(self, reward: Reward, group: Sequence["Submission"]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for submission in group:
+            if outcomes and self._timeout_streaks[reward.name] >= _HOPELESS_STREAK:
+                error = "It was not called, because it keeps running over reward_timeout_s."
+                outcomes.append(Outcome(error=error, timed_out=True))
+            else:
+                outcomes += self._call(reward, [submission])
+        return outcomes
+
+    def _call(self, reward: Reward, group: Sequence["Submission"]) -> list[Outcome]:
+        is_per_reply = reward.signature.convention is Convention.VERL
+        batches = [[submission] for submission in group] if is_per_reply else [group]
+        calls = [call_arguments(reward.signature, batch) for batch in batches]
+        process = self._idle.get()
+        try:
+            outcomes = process.call(reward.name, calls, len(group), self._timeout_s)
+        finally:
+            self._idle.put(process)
+        streak = self._timeout_streaks[reward.name]
+        self._timeout_streaks[reward.name] = streak + 1 if outcomes[0].timed_out else 0
+        return outcomes

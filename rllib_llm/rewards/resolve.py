@@ -1,0 +1,147 @@
+"""Turns the `reward` setting into a list of named, weighted functions."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+from rllib_llm import rewards as built_ins
+from rllib_llm.errors import ConfigError, RewardError, did_you_mean
+from rllib_llm.rewards.conventions import Convention, Signature, read_signature
+from rllib_llm.rewards.portable import Portable
+from rllib_llm.user_code import is_reference
+
+_BUILT_INS = {name: getattr(built_ins, name) for name in built_ins.__all__}
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float
+    signature: Signature
+    source: Portable = field(repr=False)
+    options: dict[str, Any] = field(repr=False)
+
+    def load(self) -> Callable[..., Any]:
+        return _with_options(self.source.load(), self.options)
+
+
+def resolve_rewards(reward: Any, weights: Sequence[float] | None = None) -> list[Reward]:
+    """Imports the functions and checks their signatures and options. Loads no weights."""
+    entries = [] if reward is None else reward if isinstance(reward, list | tuple) else [reward]
+    rewards = [_resolve(entry) for entry in entries]
+    if weights is not None:
+        if not isinstance(weights, list | tuple) or len(weights) != len(rewards):
+            raise ConfigError(
+                f"reward_weights is {weights!r}, but there are {len(rewards)} rewards. "
+                "Give a list with one weight for each."
+            )
+        if any(isinstance(entry, Mapping) and "weight" in entry for entry in entries):
+            raise ConfigError("Both reward_weights and a reward's own weight are set. Keep one.")
+        rewards = [replace(r, weight=_weight(w)) for r, w in zip(rewards, weights, strict=True)]
+    named: dict[str, Reward] = {}
+    for found in rewards:
+        numbered = (f"{found.name}_{number}" for number in range(2, len(rewards) + 2))
+        name = next(name for name in (found.name, *numbered) if name not in named)
+        named[name] = replace(found, name=name)
+    return list(named.values())
+
+
+def check_reward_columns(rewards: list[Reward], column_names: list[str], has_answer: bool) -> None:
+    """Raises RewardError if a function needs an argument that nothing supplies."""
+    columns = f"The dataset's columns are: {', '.join(column_names) or 'none'}."
+    for reward in rewards:
+        signature = reward.signature
+        supplied = {*column_names, *signature.convention.value}
+        if has_answer:
+            supplied.add("answer")
+        elif signature.is_built_in:
+            supplied.discard("answer")
+        missing = [name for name in signature.required if name not in supplied]
+        if "answer" in missing:
+            raise RewardError(
+                f"The reward {reward.name} needs reference answers, and the dataset has none. "
+                f"Set answer_key to the column that holds them. {columns}"
+            )
+        if missing:
+            raise RewardError(
+                f"The reward {reward.name} needs the argument {missing[0]!r}, which no column "
+                f"supplies.{did_you_mean(missing[0], supplied)} Add that column, or set it as in "
+                f"{{name: ..., {missing[0]}: ...}}. {columns}"
+            )
+
+
+def _resolve(entry: Any) -> Reward:
+    options = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
+    if "name" not in options:
+        raise ConfigError(
+            f"The reward with the keys {list(options)} has no name. "
+            "Write it as in {name: regex_match, pattern: ...}."
+        )
+    target, label = options.pop("name"), options.pop("label", None)
+    weight = _weight(options.pop("weight", 1.0))
+    if isinstance(target, str) and not is_reference(target):
+        if target not in _BUILT_INS:
+            raise ConfigError(
+                f"There is no built-in reward {target!r}.{did_you_mean(target, _BUILT_INS)} "
+                f"Use one of {', '.join(_BUILT_INS)}, or name your own as file.py:function."
+            )
+        target = _BUILT_INS[target]
+    source = Portable(target)
+    found = source.load()
+    if not callable(found):
+        raise ConfigError(f"The reward {target!r} is not a function. Give a function or its name.")
+    inner = found.func if isinstance(found, functools.partial) else found
+    name = str(label or _name_of(inner, target))
+    is_built_in = any(inner is b or type(inner) is b for b in _BUILT_INS.values())
+    _check_options(found, options, name, is_built_in)
+    function = _with_options(found, options)
+    signature = read_signature(function, name, is_built_in=is_built_in)
+    if is_built_in and options and inspect.isfunction(inner):
+        function(completions=[""], answer=[None])  # a bad pattern or schema shows now
+    return Reward(name, weight, signature, source, options)
+
+
+def _with_options(found: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    if inspect.isclass(found):
+        return found(**options)
+    return functools.partial(found, **options) if options else found
+
+
+def _name_of(function: Any, target: Any) -> str:
+    name = getattr(function, "__name__", type(function).__name__)
+    if name != "<lambda>":
+        return name
+    return target.rpartition(":")[2] if isinstance(target, str) else "reward"
+
+
+def _check_options(found: Any, options: dict[str, Any], name: str, is_built_in: bool) -> None:
+    is_class = inspect.isclass(found)
+    if not options and not is_class:
+        return
+    parameters = inspect.signature(found).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    reserved = () if is_class else {"answer", *(n for c in Convention for n in c.value)}
+    known = [p.name for p in named if p.name not in reserved]
+    takes_any = not is_built_in and any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for option in options:
+        if option not in known and not takes_any:
+            raise ConfigError(
+                f"The reward {name} has no option {option!r}.{did_you_mean(str(option), known)} "
+                f"It takes: {', '.join([*known, 'weight', 'label'])}."
+            )
+    missing = [p.name for p in named if p.default is p.empty and p.name not in options]
+    if is_class and missing:
+        raise ConfigError(
+            f"The reward {name} needs {' and '.join(missing)}. "
+            f"Write it as in {{name: {name}, {missing[0]}: ...}}."
+        )
+
+
+def _weight(value: Any) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ConfigError(f"The reward weight {value!r} is not a finite number. Give one, as 0.5.")
+    return float(value)

@@ -1,0 +1,132 @@
+"""The process in which reward functions run. `process.py` is the other end."""
+
+import asyncio
+import inspect
+import os
+import signal
+import statistics
+import subprocess
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from rllib_llm.errors import RewardError
+from rllib_llm.rewards import math_answer
+from rllib_llm.rewards.conventions import LOGGERS, Convention
+from rllib_llm.rewards.outcome import Outcome, as_plain, raised, read_outcome, split_batch
+from rllib_llm.rewards.resolve import Reward
+
+
+def main(connection_fd: int, lifeline_fd: int) -> None:
+    # The lifeline closes when the parent dies, however it dies. A process watches it, because a
+    # thread could not run while a stuck function holds the interpreter's lock.
+    watchdog = subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=lifeline_fd)
+    os.close(lifeline_fd)
+    os.set_inheritable(connection_fd, False)
+    try:
+        _serve(Connection(connection_fd))
+    except (EOFError, ConnectionError):
+        watchdog.wait()
+
+
+def _serve(connection: Connection) -> None:
+    # One loop for all calls: a client or semaphore made at import is bound to the first.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    rewards: dict[str, Reward] = connection.recv()
+    try:
+        functions = {name: _load(reward) for name, reward in rewards.items()}
+    except RewardError as error:
+        connection.send(error)
+        return
+    connection.send(None)
+    while True:
+        name, calls, size = connection.recv()
+        reply: list[Outcome] | RewardError
+        try:
+            reply = _call(rewards[name], functions[name], calls, size, loop)
+        except RewardError as breach:
+            reply = breach
+        signal.alarm(0)  # one that a function left set would go off during the next
+        connection.send(reply)
+
+
+def _load(reward: Reward) -> Callable[..., Any]:
+    """Also does a built-in's slow imports, which must not count against the time limit."""
+    try:
+        function = reward.load()
+        if reward.signature.is_built_in:
+            pattern = {"pattern": [None]} if "pattern" in reward.signature.required else {}
+            reply = "1/2" if function is math_answer else ""
+            prompt = [{"role": "user", "content": "?"}]
+            function(prompts=[prompt], completions=[reply], answer=["0.5"], **pattern)
+    except BaseException as error:
+        cause = error if isinstance(error, ValueError) and error.args else raised(error).error
+        raise RewardError(f"The reward {reward.name} cannot be loaded: {cause}") from None
+    return function
+
+
+def _call(
+    reward: Reward,
+    function: Callable[..., Any],
+    calls: list[dict[str, Any]],
+    size: int,
+    loop: asyncio.AbstractEventLoop,
+) -> list[Outcome]:
+    log = _Log()
+    for arguments in calls:
+        arguments.update({name: getattr(log, name) for name in LOGGERS if name in arguments})
+    results = [_attempt(function, arguments) for arguments in calls]
+    if any(map(inspect.isawaitable, results)):
+        results = loop.run_until_complete(asyncio.gather(*map(_finish, results)))
+    if reward.signature.convention is not Convention.VERL:
+        if isinstance(results[0], Outcome):
+            return results * size
+        results = split_batch(results[0], size, reward.name)
+    outcomes = [r if isinstance(r, Outcome) else read_outcome(r, reward.name) for r in results]
+    log.add_to(outcomes, reward.name)
+    return outcomes
+
+
+def _attempt(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    try:
+        result = function(**arguments)
+        return list(result) if isinstance(result, Iterator) else result
+    except BaseException as error:  # graders that run code raise SystemExit too
+        return raised(error)
+
+
+async def _finish(result: Any) -> Any:
+    try:
+        return await result if inspect.isawaitable(result) else result
+    except BaseException as error:
+        return raised(error)
+
+
+class _Log:
+    """TRL's logging arguments, for one call."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._columns: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._metrics[name].append(float(value))
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        self._columns[column].extend(values)
+
+    def add_to(self, outcomes: list[Outcome], reward_name: str) -> None:
+        means = {name: statistics.mean(values) for name, values in self._metrics.items()}
+        numbers = read_outcome({**means, "score": None}, reward_name).numbers
+        for outcome in outcomes:
+            outcome.numbers.update(numbers)
+        for column, values in self._columns.items():
+            if len(values) != len(outcomes):
+                raise RewardError(
+                    f"The reward {reward_name} gave log_extra {len(values)} values of {column!r} "
+                    f"for {len(outcomes)} completions. Give one for each."
+                )
+            for outcome, value in zip(outcomes, values, strict=True):
+                outcome.logged[str(column)] = as_plain(value)
