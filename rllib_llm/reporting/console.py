@@ -1,0 +1,164 @@
+"""Decides what is printed, and when, during one experiment."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Group
+from rich.text import Text
+
+from rllib_llm.errors import did_you_mean
+from rllib_llm.reporting import summary
+from rllib_llm.reporting.curation import select_details
+from rllib_llm.reporting.details import group_lines, sample_lines
+from rllib_llm.reporting.experiment import Experiment, TrialRecord
+from rllib_llm.reporting.flatten import flatten
+from rllib_llm.reporting.line_table import LineTable
+from rllib_llm.reporting.live import status_line, sweep_table
+from rllib_llm.reporting.profile import Column
+from rllib_llm.reporting.screen import Screen, paragraph
+from rllib_llm.reporting.trial_errors import failures, user_message
+from rllib_llm.reporting.values import Values
+
+_LINES_PER_ITERATION = 30
+_MIN_DETAIL_LINES = 6
+_SECONDS_BETWEEN_REDRAWS = 0.25
+_RESULTS_BEFORE_A_KEY_IS_MISSED = 3  # asynchronous algorithms report little at first
+_TRIAL = Column("trial", "progress/trial", "count")
+
+
+class ExperimentConsole:
+    def __init__(self, experiment: Experiment, level: int) -> None:
+        self.experiment = experiment
+        self._level = level
+        self._screen = Screen()
+        self._table: LineTable | None = None
+        self._said: set[object] = set()
+        self._last_result_at = time.monotonic()
+        self._redrawn_at = 0.0
+
+    def tick(self) -> None:
+        """Called several times a second."""
+        experiment, screen, now = self.experiment, self._screen, time.monotonic()
+        if self._level == 0 or not experiment.records:
+            return
+        if self._is_new("header"):
+            screen.show(summary.header(experiment, screen.width))
+        if not screen.is_terminal or now - self._redrawn_at < _SECONDS_BETWEEN_REDRAWS:
+            return
+        self._redrawn_at = now
+        if experiment.is_sweep:
+            lines = sweep_table(experiment, screen.full_width, max(3, screen.height - 4))
+        else:
+            [record] = experiment.records.values()
+            lines = [status_line(experiment, record, now - self._last_result_at, screen.width)]
+            if self._table and self._level == 1 and len(record.rewards) > screen.height // 2:
+                lines.insert(0, self._table.heading())  # the first one is scrolling away
+        screen.set_live(Group(*lines))
+
+    def trial_started(self, record: TrialRecord) -> None:
+        record.unfinished = True
+        self._last_result_at = time.monotonic()
+        self.tick()
+
+    def result(self, record: TrialRecord, result: Mapping[str, Any]) -> None:
+        values = self.experiment.add_result(record, result)
+        self._last_result_at = time.monotonic()
+        notes = [note for note in _notes(values) if self._is_new(("note", note))]
+        errors = [note for note in notes if note.startswith("error:")]
+        if self._level > 0:
+            remarks = [
+                line
+                for tag, message in self._remarks(record, result, notes)
+                for line in paragraph(tag, message, self._screen.width, "yellow")
+            ]
+            self._screen.show([*self._result_lines(record, len(remarks)), *remarks])
+        for error in errors:
+            self._screen.show_error(f"error: {self._about(record)}{error[len('error:') :].strip()}")
+
+    def trial_failed(self, record: TrialRecord, *, will_retry: bool = False) -> None:
+        tracebacks = failures(record.trial)
+        record.failures_shown = len(tracebacks)
+        traceback = tracebacks[-1] if tracebacks else "Tune recorded no cause."
+        message = user_message(record.trial, traceback)
+        name = f"Trial {record.number}" if self.experiment.is_sweep else "The trial"
+        failed = f"{name} failed{' and will be retried' if will_retry else ''}"
+        if message is None:
+            self._screen.show_error(f"error: {failed}:\n{traceback}")
+        elif self.experiment.is_sweep or will_retry:
+            self._screen.show_error(f"error: {failed}: {message}")
+        else:
+            self._screen.show_error(f"error: {message}")
+
+    def finish(self) -> None:
+        experiment, screen = self.experiment, self._screen
+        screen.close_live()
+        if not experiment.records:
+            return
+        for record in experiment.records.values():
+            # No callback hears of an error in a trial that was already stopping.
+            if len(failures(record.trial)) > record.failures_shown:
+                self.trial_failed(record)
+        if self._level > 0 and experiment.is_sweep:
+            table = sweep_table(experiment, screen.full_width, len(experiment.records))
+            screen.show([Text(), *table])
+        screen.show([*([Text()] if self._level > 0 else []), *summary.closing(experiment)])
+
+    def _result_lines(self, record: TrialRecord, lines_taken: int) -> list[Text]:
+        experiment, width = self.experiment, self._screen.width
+        lines = []
+        setup = record.latest.get("setup")
+        if isinstance(setup, str) and self._is_new("setup"):
+            lines.append(summary.labelled("Setup", setup, width))
+        if experiment.is_sweep and self._screen.is_terminal and self._level == 1:
+            return lines  # the live table has the rest
+        row = {**record.latest, **record.progress, _TRIAL.keys[0]: record.number}
+        lead = [_TRIAL] if experiment.is_sweep else []
+        line = experiment.line
+        table = LineTable(line, {**experiment.seen, **row}, width, lead)
+        if self._level == 2 or self._table is None or self._table.columns != table.columns:
+            lines += [Text(), table.heading()]
+        self._table = table
+        lines.append(table.row(row))
+        if self._level == 2:
+            sample = sample_lines(record.latest, width)
+            room = _LINES_PER_ITERATION - lines_taken - len(lines) - len(sample)
+            groups = select_details(record.latest, experiment.profile, line)
+            lines += group_lines(groups, record.latest, width, max(_MIN_DETAIL_LINES, room))
+            lines += sample
+        return lines
+
+    def _remarks(
+        self, record: TrialRecord, result: Mapping[str, Any], notes: list[str]
+    ) -> Iterator[tuple[str, str]]:
+        for note in notes:
+            if not note.startswith("error:"):
+                yield "note:", self._about(record) + note
+        if result.get("training_iteration") == _RESULTS_BEFORE_A_KEY_IS_MISSED:
+            keys = flatten(result)
+            for key in self.experiment.stop:
+                if key not in keys and self._is_new(("missing", key)):
+                    nearest = did_you_mean(key, keys)
+                    yield "hint:", f"No result has had {key!r}, so it cannot stop the run.{nearest}"
+        config = result.get("config") or record.trial.config
+        for hint in record.hints.update(record.latest, config):
+            if self._is_new(("hint", hint.name)):
+                yield "hint:", f"{self._about(record)}{hint}"
+
+    def _about(self, record: TrialRecord) -> str:
+        return f"Trial {record.number}: " if self.experiment.is_sweep else ""
+
+    def _is_new(self, topic: object) -> bool:
+        """True only the first time that it is asked about a topic."""
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+
+def _notes(values: Values) -> list[str]:
+    try:
+        notes = json.loads(values["notes"])
+    except (KeyError, TypeError, ValueError):
+        return []
+    return [str(note) for note in notes] if isinstance(notes, list) else []

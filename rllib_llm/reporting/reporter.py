@@ -1,0 +1,104 @@
+"""The Tune callback that owns the console."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray import tune
+from ray.tune.experiment import Trial
+
+from rllib_llm.errors import ConfigError
+from rllib_llm.reporting.console import ExperimentConsole
+from rllib_llm.reporting.experiment import Experiment, TrialRecord
+from rllib_llm.reporting.profile import Profile
+from rllib_llm.reporting.tune_internals import take_over_console
+from rllib_llm.reporting.verbosity import resolve_verbosity
+
+
+class CuratedReporter(tune.Callback):
+    """Prints what a person needs to read about any Tune run, in place of Tune's own output.
+
+    Pass it in `callbacks`, to `tune.run` or to the `RunConfig` of a `Tuner`.
+
+    Args:
+        verbosity: 0 for errors and a summary, 1 for a line per iteration, 2 for details.
+            The default is the AIR_VERBOSITY environment variable, or else 1.
+        metric: Always shown, and ranks the trials of a sweep. The default is Tune's.
+        mode: "max" or "min". The default is Tune's.
+        profile: What to show. By default it is chosen from the keys of the results.
+    """
+
+    def __init__(
+        self,
+        verbosity: int | None = None,
+        *,
+        metric: str | None = None,
+        mode: str | None = None,
+        profile: Profile | None = None,
+    ) -> None:
+        if mode not in (None, "max", "min"):
+            raise ConfigError(f"mode is {mode!r}. Use 'max' or 'min'.")
+        if profile is not None and not isinstance(profile, Profile):
+            raise ConfigError(f"profile is {profile!r}. Use an rllib_llm.reporting.Profile.")
+        self.verbosity = resolve_verbosity(verbosity)
+        self._metric = metric
+        self._mode = mode
+        self._profile = profile
+        self._console: ExperimentConsole
+
+    def setup(
+        self,
+        stop: Any = None,
+        num_samples: int | None = None,
+        total_num_samples: int | None = None,
+        **info: Any,
+    ) -> None:
+        objective = take_over_console()
+        experiment = Experiment(
+            stop=stop if isinstance(stop, Mapping) else {},
+            metric=self._metric or objective.metric,
+            mode=self._mode or objective.mode,
+            planned_trials=total_num_samples or 1,
+            chosen_profile=self._profile,
+        )
+        self._console = ExperimentConsole(experiment, self.verbosity)
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self._console.experiment.track(trials)
+        self._console.tick()
+
+    def on_trial_start(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        self._console.trial_started(self._record(trials, trial))
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+    ) -> None:
+        self._console.result(self._record(trials, trial), result)
+
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        self._record(trials, trial).unfinished = False
+
+    def on_trial_recover(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        self._console.trial_failed(self._record(trials, trial), will_retry=True)
+
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
+        self._console.trial_failed(self._record(trials, trial))
+
+    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
+        self._console.experiment.track(trials)
+        self._console.finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Tuner pickles its callbacks, and a terminal cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_console"}
+
+    def _record(self, trials: list[Trial], trial: Trial) -> TrialRecord:
+        self._console.experiment.track([*trials, trial])
+        return self._console.experiment.records[trial.trial_id]

@@ -1,0 +1,62 @@
+"""Starts Ray without its banners and its actors' chatter."""
+
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+from rllib_llm.reporting.verbosity import resolve_verbosity
+
+# Importing Ray resets the levels of "ray" and "ray.rllib", but not those of their children.
+_RAY_LOGGERS = (
+    *("ray", "ray._common", "ray._private", "ray.air", "ray.train", "ray.tune", "ray.rllib"),
+    *(f"ray.rllib.{part}" for part in ("algorithms", "connectors", "core", "env", "utils")),
+)
+# Its warning is the only sign that a trial asks for more than the cluster has.
+_ALWAYS_HEARD = "ray.tune.execution.insufficient_resources_manager"
+
+
+def init(verbosity: int | None = None, **ray_init_kwargs: Any) -> None:
+    """`ray.init`, as quiet as the level asks. If Ray is running already, it only quietens it.
+
+    Below level 2, what actors print stays in Ray's log files. Errors are shown at every level.
+    """
+    level = resolve_verbosity(verbosity)
+    quiet(verbosity)
+    # Workers run at nice 15 by default, behind everything else on the machine.
+    os.environ.setdefault("RAY_worker_niceness", "0")
+
+    import ray
+
+    quiet(verbosity)  # again, because the import has put Ray's own warning filters first
+    if ray.is_initialized():
+        return
+    defaults = {
+        "include_dashboard": False,
+        "logging_level": _logging_level(level),
+        "log_to_driver": level == 2,
+    }
+    ray.init(**{**defaults, **ray_init_kwargs})
+
+
+def quiet(verbosity: int | None = None) -> None:
+    """Quietens Ray and Hugging Face, here and in processes started later. Imports neither."""
+    level = resolve_verbosity(verbosity)
+    if verbosity is not None:
+        os.environ["AIR_VERBOSITY"] = str(level)  # for a reporter that is given no level
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not sys.stdout.isatty():
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    for name in _RAY_LOGGERS:
+        logging.getLogger(name).setLevel(_logging_level(level))
+    logging.getLogger(_ALWAYS_HEARD).setLevel(logging.WARNING)
+    if level < 2:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        warnings.filterwarnings("ignore", module=r"(ray|gymnasium)(\.|$)")
+
+
+def _logging_level(level: int) -> int:
+    return logging.WARNING if level == 2 else logging.ERROR
