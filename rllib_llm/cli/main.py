@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rllib_llm.errors import UserError
 
 # Each module has a docstring for --help, add_arguments(parser) and run(arguments) -> exit code.
-COMMANDS: tuple[str, ...] = ()
+COMMANDS: tuple[str, ...] = ("report",)
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 

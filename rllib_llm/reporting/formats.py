@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from rllib_llm.reporting.text import plain
 
-Unit = Literal["number", "count", "percent", "seconds"]
+Unit = Literal["number", "count", "integer", "percent", "seconds"]
 
 MISSING = "-"
 _BARS = "▁▂▃▄▅▆▇█"
@@ -22,6 +22,8 @@ def format_value(value: Any, unit: Unit = "number") -> str:
         return str(value)
     if unit == "percent":
         return f"{value:.1%}" if 0 < abs(value) < 0.0995 else f"{value:.0%}"
+    if unit == "integer" and value == round(value):
+        return str(round(value))
     if unit == "seconds":
         return _duration(value)
     return _count(value) if unit == "count" else _number(value)

@@ -13,7 +13,7 @@ from rllib_llm.reporting.stopping import PROGRESS_COLUMNS
 from rllib_llm.reporting.text import plain
 
 GAP = "  "
-_VALUE_WIDTHS = {"number": 7, "count": 5, "percent": 4, "seconds": 6}
+_VALUE_WIDTHS = {"number": 7, "count": 5, "integer": 6, "percent": 4, "seconds": 6}
 _LAST_METRICS_TO_GO = 2
 
 

@@ -31,7 +31,7 @@ LANGUAGE_MODEL = Profile(
         ],
         "eval": [
             Column("before training", "evaluation/initial_score/mean"),
-            Column("at iteration", "evaluation/iteration", "count"),
+            Column("at iteration", "evaluation/iteration", "integer"),
             Column("episodes", "evaluation/num_episodes", "count"),
             Column("pass@{}", "evaluation/pass@*"),
             Column("{}", "evaluation/source/*/score/mean"),
@@ -220,8 +220,8 @@ TRAINING_LOG = Profile(
     hidden=["steps"],
 )
 
-STEP = Column("iter", "training_iteration", "count")
-STEP_OF_LOG = Column("step", ("step", "_step", "Step", "global_step", "iteration"), "count")
+STEP = Column("iter", "training_iteration", "integer")
+STEP_OF_LOG = Column("step", ("step", "_step", "Step", "global_step", "iteration"), "integer")
 TIME = Column("time", ("time_total_s", "relative_seconds", "_runtime"), "seconds", optional=True)
 
 _FALLBACK_COLUMNS = 6

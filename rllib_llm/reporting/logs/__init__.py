@@ -1,0 +1,1 @@
+"""Reads finished or running experiments, and other frameworks' logs, from files."""

@@ -1,0 +1,81 @@
+"""Finds the runs that a list of paths names."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from rllib_llm.errors import DataError
+from rllib_llm.reporting.logs.json_lines import read_json_lines
+from rllib_llm.reporting.logs.run import Run
+from rllib_llm.reporting.logs.tables import read_table
+
+# A trial's folder holds the same run several times. The first of these says most.
+_TRIAL_FILES = ("result.json", "progress.csv", "metrics.jsonl")
+_TRIAL_FOLDER = re.compile(r"(.+?_[0-9a-f]{5}_\d{5}|.+?_[0-9a-f]{8})_.*")
+_SEARCH_DEPTH = 3  # results folder, experiment, trial
+
+
+def read_runs(paths: Sequence[str]) -> list[Run]:
+    runs = [run for path in dict.fromkeys(paths) for run in _runs_at(path)]
+    names = Counter(run.name for run in runs)
+    numbers: Counter[str] = Counter()
+    for run in runs:
+        if names[run.name] > 1:
+            numbers[run.name] += 1
+            run.name = f"{run.name} ({numbers[run.name]})"
+    return runs
+
+
+def _runs_at(given: str) -> list[Run]:
+    if "://" in given and not given.startswith("file://"):
+        raise DataError(f"{given} is not on this machine. Copy it to a local folder first.")
+    path = Path(given.removeprefix("file://")).expanduser()
+    if not path.exists():
+        raise DataError(f"There is no file or folder {path}.")
+    files = _logs_under(path, _SEARCH_DEPTH) if path.is_dir() else [path]
+    if not files:
+        raise DataError(
+            f"{path} holds no results: no {', '.join(_TRIAL_FILES)} with a line in it. "
+            "Give a trial's or an experiment's folder, or name a log file."
+        )
+    runs = [run for file in files for run in _read(file) if run.series]
+    if not runs:
+        raise DataError(
+            f"{path} holds no metrics. Expected a JSON object with numbers on each line, "
+            "or a .csv file with a row of headings."
+        )
+    return runs
+
+
+def _logs_under(folder: Path, depth: int) -> list[Path]:
+    try:
+        for file in (folder / name for name in _TRIAL_FILES):
+            if file.is_file() and file.stat().st_size > 0:
+                return [file]
+        children = sorted(child for child in folder.iterdir() if child.is_dir()) if depth else []
+    except OSError as error:
+        raise DataError(f"Cannot read {folder}: {error.strerror}.") from error
+    return [file for child in children for file in _logs_under(child, depth - 1)]
+
+
+def _read(file: Path) -> list[Run]:
+    folder = file.resolve().parent if file.name in _TRIAL_FILES else None
+    name = file.name
+    if folder:  # without the settings and the date that Tune appends
+        name = found[1] if (found := _TRIAL_FOLDER.fullmatch(folder.name)) else folder.name
+    is_table = file.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+    runs = read_table(file, name) if is_table else [read_json_lines(file, name)]
+    if folder:
+        for run in runs:
+            run.folder = folder
+            run.config = run.config or _parameters(folder)
+    return runs
+
+
+def _parameters(folder: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads((folder / "params.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -1,0 +1,112 @@
+"""One run as read from disk: a column of numbers per metric."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from rllib_llm.reporting.curation import Line, select_line
+from rllib_llm.reporting.hints import WATCHED_KEYS, Hint, HintWatcher
+from rllib_llm.reporting.profile import Column, Profile
+from rllib_llm.reporting.profiles import profile_for
+from rllib_llm.reporting.values import Values, values_of
+
+Series = npt.NDArray[np.float64]
+
+_POINTS_PER_CHUNK = 2000  # a long log is never in memory as dicts
+
+
+@dataclass
+class Run:
+    name: str
+    num_points: int
+    series: dict[str, Series]
+    """Each has `num_points` entries, with NaN where a point lacks the metric."""
+    last_point: Mapping[str, Any]
+    """With its texts and lists."""
+    config: dict[str, Any] = field(default_factory=dict)
+    folder: Path | None = None
+    """Of the trial, if it is one."""
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_points(cls, name: str, points: Iterable[Mapping[str, Any]]) -> "Run":
+        """The points are flat."""
+        chunks: dict[str, list[tuple[int, Series]]] = {}
+        count = 0
+        last: Mapping[str, Any] = {}
+        remaining = iter(points)
+        while chunk := list(itertools.islice(remaining, _POINTS_PER_CHUNK)):
+            for key in dict.fromkeys(itertools.chain.from_iterable(chunk)):
+                column = _numbers([point.get(key) for point in chunk])
+                if not np.isnan(column).all():
+                    chunks.setdefault(key, []).append((count, column))
+            count, last = count + len(chunk), chunk[-1]
+        series = {key: np.full(count, np.nan) for key in chunks}
+        for key, parts in chunks.items():
+            for start, column in parts:
+                series[key][start : start + len(column)] = column
+        return cls(name, count, series, last)
+
+    @cached_property
+    def latest(self) -> Values:
+        """The last value of each metric: logs often hold evaluations on lines of their own."""
+        numbers = {key: float(s[~np.isnan(s)][-1]) for key, s in self.series.items()}
+        return values_of({**self.last_point, **numbers})
+
+    @cached_property
+    def profile(self) -> Profile:
+        return profile_for(self.latest)
+
+    @cached_property
+    def line(self) -> Line:
+        return select_line(self.latest, self.profile)
+
+    def point(self, index: int) -> Values:
+        numbers = ((key, series[index]) for key, series in self.series.items())
+        return {key: float(value) for key, value in numbers if not math.isnan(value)}
+
+    def curve(self, column: Column) -> Series | None:
+        return self.series.get(column.key_in(self.latest) or "")
+
+    @cached_property
+    def hints(self) -> list[tuple[int, Hint]]:
+        """Each with the index of the point at which the console would have shown it."""
+        watched = {key: s for key, s in self.series.items() if key in WATCHED_KEYS}
+        if not watched:
+            return []
+        table = np.column_stack(list(watched.values()))
+        indices = np.flatnonzero(~np.isnan(table).all(axis=1)).tolist()
+        watcher = HintWatcher(len(indices))
+        return [
+            (index, hint)
+            for index in indices
+            for hint in watcher.update(
+                dict(zip(watched, table[index].tolist(), strict=True)), self.config
+            )
+        ]
+
+
+def _numbers(cells: list[Any]) -> Series:
+    if set(map(type, cells)) <= {float, int, type(None)}:
+        try:
+            return np.array(cells, dtype=np.float64)
+        except OverflowError:
+            pass
+    return np.array([_number(cell) for cell in cells], dtype=np.float64)
+
+
+def _number(cell: Any) -> float:
+    """Some trainers print their numbers in quotes."""
+    if isinstance(cell, bool) or not isinstance(cell, int | float | str):
+        return math.nan
+    try:
+        return float(cell)
+    except (ValueError, OverflowError):
+        return math.nan

@@ -1,0 +1,159 @@
+"""CSV files: W&B's exports of a runs table or a chart, and histories such as progress.csv."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rllib_llm.errors import DataError
+from rllib_llm.reporting.logs.decoding import text_lines
+from rllib_llm.reporting.logs.run import Run
+from rllib_llm.reporting.profiles import STEP, STEP_OF_LOG
+
+_MISSING = frozenset({"", "-", "–", "—", "n/a", "na", "#n/a", "null", "none"})  # noqa: RUF001
+_DELIMITERS = ",;\t|"
+_LINES_TO_SNIFF = 30
+_SPELLED_NUMBER = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", re.IGNORECASE)
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?"
+_POINT_WITH_GROUPS = re.compile(_GROUPED.format(group=",", point=r"\."))
+_COMMA_WITH_GROUPS = re.compile(_GROUPED.format(group=r"\.", point=","))
+_NOISE_IN_NUMBERS = str.maketrans({"\u2212": "-", **dict.fromkeys(" '\u2019\xa0\u202f")})
+_CHART_SERIES = re.compile(r"(?P<run>.+) - (?P<metric>.+)")
+
+
+def read_table(file: Path, name: str) -> list[Run]:
+    try:
+        table = _Table(file)
+        headings = table.headings
+        if "Name" in headings or "name" in headings:
+            return _runs_table(table, "Name" if "Name" in headings else "name")
+        if len(headings) > 1 and all(map(_CHART_SERIES.fullmatch, headings[1:])):
+            return _chart(table)
+        return [_run(name, table.rows())]
+    except csv.Error as error:
+        raise DataError(f"{file} is not a readable CSV file: {error}.") from error
+
+
+def _runs_table(table: "_Table", name_heading: str) -> list[Run]:
+    """A row per run; or, where there is a step, a row per run and step."""
+    runs: list[tuple[str, list[dict[str, Any]]]] = []
+    histories: dict[str, list[dict[str, Any]]] = {}
+    has_steps = any(key in table.headings for key in (*STEP.keys, *STEP_OF_LOG.keys))
+    for row in table.rows(verbatim=name_heading):
+        name = row.pop(name_heading, "unnamed")
+        if not has_steps or name not in histories:
+            histories[name] = []
+            runs.append((name, histories[name]))
+        histories[name].append(row)
+    return [_run(name, iter(rows)) for name, rows in runs]
+
+
+def _chart(table: "_Table") -> list[Run]:
+    """The first column is the x axis; the others are headed "run - metric"."""
+    axis, *headings = table.headings
+    metrics: dict[str, dict[str, str]] = {}
+    for heading in headings:
+        if not heading.endswith(("__MIN", "__MAX")):
+            run, _, metric = heading.rpartition(" - ")
+            metrics.setdefault(run, {})[heading] = metric
+    rows = list(table.rows())
+    step = "Step" if axis.lower().endswith("step") else axis
+
+    def points(names: dict[str, str]) -> Iterator[dict[str, Any]]:
+        for row in rows:
+            if point := {metric: row[h] for h, metric in names.items() if h in row}:
+                yield {step: row.get(axis), **point}
+
+    return [_run(run, points(names)) for run, names in metrics.items()]
+
+
+def _run(name: str, rows: Iterator[dict[str, Any]]) -> Run:
+    run = Run.from_points(name, rows)
+    last = run.last_point
+    run.config = {k.removeprefix("config/"): v for k, v in last.items() if k.startswith("config/")}
+    return run
+
+
+class _Table:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        start = list(itertools.islice(text_lines(file), _LINES_TO_SNIFF))
+        self._delimiter = max(_DELIMITERS, key=lambda delimiter: _table_size(start, delimiter))
+        rows = [[cell.strip() for cell in row] for row in self._reader(iter(start))]
+        filled = [sum(map(bool, row)) for row in rows]
+        # Titles and notes above the headings fill fewer cells than the headings do.
+        self._heading_row = next((n for n, f in enumerate(filled) if 2 * f > max(filled)), 0)
+        self._columns = rows[self._heading_row] if rows else []
+        self.headings = [heading for heading in self._columns if heading]
+        cells = [cell for row in rows[self._heading_row + 1 :] for cell in row]
+        self._decimal_mark = _decimal_mark(cells)
+
+    def rows(self, verbatim: str | None = None) -> Iterator[dict[str, Any]]:
+        """Without their missing values. Numbers are floats, except in the column `verbatim`."""
+        reader = self._reader(text_lines(self._file))
+        rows = itertools.islice(reader, self._heading_row + 1, None)
+        short_row = None
+        for row in rows:
+            if not any(row) or row[0].startswith("#") or [c.strip() for c in row] == self._columns:
+                continue
+            if any(row[len(self._columns) :]):
+                raise DataError(
+                    f"{self._file} line {reader.line_num} has {len(row)} cells under "
+                    f"{len(self._columns)} headings. Quote cells that hold {self._delimiter!r}."
+                )
+            if short_row:
+                yield short_row
+            cells = zip(self._columns, map(str.strip, row), strict=False)
+            point = {
+                heading: cell if heading == verbatim else self._value(cell, reader.line_num)
+                for heading, cell in cells
+                if heading and cell.lower() not in _MISSING
+            }
+            # A short row is held back: as the last one, it is half written or a footnote.
+            short_row = point if len(row) < len(self.headings) else None
+            if short_row is None:
+                yield point
+
+    def _reader(self, lines: Iterator[str]) -> Any:
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
+
+    def _value(self, cell: str, line: int) -> float | str:
+        if self._decimal_mark != ",":
+            try:
+                return float(cell)
+            except ValueError:
+                pass
+        number = cell.removesuffix("%").translate(_NOISE_IN_NUMBERS)
+        if not _SPELLED_NUMBER.fullmatch(number):
+            return cell
+        if self._decimal_mark is None and "," in number:
+            raise DataError(
+                f"{self._file} line {line}: the comma in {cell!r} could mark decimals or "
+                "thousands. Export the numbers without thousands separators."
+            )
+        if self._decimal_mark == "," and _COMMA_WITH_GROUPS.fullmatch(number):
+            number = number.replace(".", "")
+        number = number.replace(",", "." if self._decimal_mark == "," else "")
+        try:
+            return float(number) / (100 if cell.endswith("%") else 1)
+        except ValueError:
+            return cell
+
+
+def _table_size(lines: list[str], delimiter: str) -> int:
+    """The most cells in rows of one length. A decimal comma does not split the headings."""
+    lengths = [len(row) for row in csv.reader(lines, delimiter=delimiter) if len(row) > 1]
+    return max(((length - 1) * lengths.count(length) ** 2 for length in lengths), default=0)
+
+
+def _decimal_mark(cells: list[str]) -> str | None:
+    """Judged by numbers that can be read in only one way, such as 0,5 and unlike 1,234."""
+    numbers = [cell.removesuffix("%").translate(_NOISE_IN_NUMBERS) for cell in cells]
+    for number in filter(_SPELLED_NUMBER.fullmatch, numbers):
+        last_mark = max(".,", key=number.rfind)
+        grouped = _POINT_WITH_GROUPS if last_mark == "," else _COMMA_WITH_GROUPS
+        if number.count(last_mark) == 1 and not grouped.fullmatch(number):
+            return last_mark
+    return None
