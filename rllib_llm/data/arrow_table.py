@@ -1,6 +1,6 @@
 """Rows that come with an Arrow schema. They become Python values only when they are drawn."""
 
-import hashlib
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from rllib_llm.data.limits import MAX_NESTING, MAX_ROW_SIZE, too_deep, too_large
 from rllib_llm.data.table import Column, Record
 from rllib_llm.errors import DataError
 
-BATCH_BYTES = 2**21
+BATCH_BYTES = 2**20
 """Large enough to hide the cost of a call into Arrow, small enough not to show in memory."""
 _BLOCK_BYTES = 2**17
 
@@ -35,19 +35,18 @@ class ArrowTable:
         self._schema = pa.schema(list(arrow_values.plain_type(row_type)))
         self.columns = list(_columns(self._schema))
         self._blocks = RowBlocks(store)
-        hashes: dict[int, Any] = defaultdict(hashlib.sha256)
+        # CRCs, since they need only notice an edit and take a fraction of SHA-256's time.
+        checksums: dict[int, int] = defaultdict(int)
         for batch in batches:
             for piece in _pieces(batch, BATCH_BYTES * 2):
                 piece = piece.cast(self._schema)
                 self._check(piece)
-                for number, stream in enumerate(
-                    arrow_values.content_streams(piece.to_struct_array())
-                ):
-                    hashes[number].update(stream)
+                streams = arrow_values.content_streams(piece.to_struct_array())
+                for number, stream in enumerate(streams):
+                    checksums[number] = zlib.crc32(stream, checksums[number])
                 for block in _pieces(piece, _BLOCK_BYTES):
                     self._blocks.add(block.serialize(), len(block))
-        digests = b"".join(stream.digest() for stream in hashes.values())
-        self.digest = hashlib.sha256(repr(self.columns).encode() + digests).digest()
+        self.digest = repr((self.columns, list(checksums.values()))).encode()
 
     def __len__(self) -> int:
         return self._blocks.num_rows
@@ -80,7 +79,7 @@ class ArrowTable:
             yield run
 
     def _check(self, batch: pa.RecordBatch) -> None:
-        if batch.nbytes > MAX_ROW_SIZE // 8:  # a boolean takes a bit but counts as a byte
+        if batch.nbytes > MAX_ROW_SIZE:
             sizes = arrow_values.byte_sizes(batch.to_struct_array())
             if sizes.max() > MAX_ROW_SIZE:
                 raise too_large(self.location(len(self) + int((sizes > MAX_ROW_SIZE).argmax())))

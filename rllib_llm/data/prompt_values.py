@@ -1,6 +1,9 @@
 """What counts as a prompt, and how large one is."""
 
+import difflib
+import functools
 import json
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,8 @@ from rllib_llm.data.arrow_values import Counts, byte_sizes, lengths, sum_per_lis
 from rllib_llm.trajectory import Message
 
 _MESSAGE_FORM = 'Write each message as {"role": "user", "content": "..."}'
+_ROLES = ("system", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class BrokenPromptError(Exception):
@@ -27,6 +32,7 @@ def as_prompt(value: Any) -> str | list[Message] | None:
     # Arrow gives every message the fields of all, and templates ask `"tool_calls" in message`.
     return [
         {key: item for key, item in message.items() if item is not None or key == "content"}
+        | {"role": _standard_role(message["role"])}
         for message in value
     ]
 
@@ -59,7 +65,8 @@ def measure_plain(values: pa.Array) -> tuple[Counts, Counts, npt.NDArray[np.bool
         fields = dict(zip(messages.type.names, messages.flatten(), strict=True))
         texts = [fields.pop("role", None), fields.pop("content", None)]
         if all(text is not None and pa.types.is_string(text.type) for text in texts):
-            unusual = _is_blank(texts[0]) | _is_blank(texts[1])
+            is_standard = pc.is_in(texts[0], pa.array(_ROLES)).to_numpy(zero_copy_only=False)
+            unusual = ~is_standard | _is_blank(texts[1])
             for other in fields.values():
                 unusual |= other.is_valid().to_numpy(zero_copy_only=False)
             sizes = sum_per_list(byte_sizes(texts[0]) + byte_sizes(texts[1]), counts)
@@ -76,6 +83,8 @@ def _measure_message(message: Any, number: int) -> int:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or not role.strip():
         raise BrokenPromptError(f"has no role in message {number}. {_MESSAGE_FORM}")
+    if meant := _misspelt_role(role):
+        raise BrokenPromptError(f"has the role {role!r} in message {number}. Write {meant!r}")
     if content is None and not message.get("tool_calls"):
         raise BrokenPromptError(f"has no content in message {number}. {_MESSAGE_FORM}")
     if content is not None and not isinstance(content, str) and not _is_text_parts(content):
@@ -83,6 +92,21 @@ def _measure_message(message: Any, number: int) -> int:
             f"has content that is not text in message {number}. {_MESSAGE_FORM}"
         )
     return sum(_utf8_size(item) for item in message.values() if item is not None)
+
+
+@functools.lru_cache
+def _standard_role(role: str) -> str:
+    """Many chat templates skip, without a word, a message whose role is "User" or "human"."""
+    plain = unicodedata.normalize("NFKC", role).strip(" .:\t\n").lower()
+    return plain if plain in _ROLES else _SHAREGPT_ROLES.get(plain, role)
+
+
+@functools.lru_cache
+def _misspelt_role(role: str) -> str | None:
+    """Other roles pass, because some templates have their own, such as "ipython"."""
+    if _standard_role(role) in _ROLES or role == "tools":
+        return None
+    return next(iter(difflib.get_close_matches(role.lower(), _ROLES, cutoff=0.75)), None)
 
 
 def _is_text_parts(content: Any) -> bool:

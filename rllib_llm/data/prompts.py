@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 
 from rllib_llm.data.block_store import BlockStore
 from rllib_llm.data.mix import mix_entries
@@ -68,7 +69,9 @@ class PromptSet:
 
         The bytes include roles and tool calls. A string is one message; no prompt gives 0 and 0.
         """
-        sizes = np.concatenate([shard.sizes for shard in self._shards], axis=1)
+        arrays = [shard.sizes for shard in self._shards]
+        sizes = np.concatenate(arrays, axis=1) if len(arrays) > 1 else arrays[0].view()
+        sizes.flags.writeable = False
         return sizes[0], sizes[1]
 
 
@@ -107,4 +110,5 @@ def load_prompts(
             )
         )
         shards += own
+    pa.default_memory_pool().release_unused()
     return PromptSet(parts, shards)

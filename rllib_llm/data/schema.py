@@ -21,6 +21,7 @@ ANSWER_NAMES = (
 
 # A number only, so that a Markdown heading at the end of an essay is not taken for its answer.
 _GSM8K_ENDING = re.compile(r"(?:\A|\s)#### *([-+]?\$?\.?\d[\d,./]*)\s*\Z")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ def fold(name: str) -> str:
 def detect_schema(table: Table, keys: Keys) -> Schema:
     if keys.prompt is None:
         prompt = _recognise_prompt(table, keys.prompt_required)
+        first = value_at(table.record(0), prompt)
+        if isinstance(first, str) and _MESSAGES_AS_TEXT.match(first):
+            raise DataError(
+                f"{table.location(0)}: the prompt is a list of messages that was saved as text. "
+                "Save the rows as JSONL or Parquet, or set prompt_key to use the text as it is."
+            )
     else:
         prompt = _named(table, keys.prompt, "prompt_key")
     if keys.answer is None:
@@ -97,7 +104,8 @@ def _recognise_prompt(table: Table, required: bool) -> Column | None:
 def _named(table: Table, name: str, setting: str) -> Column:
     if not isinstance(name, str):
         raise DataError(f"{setting} must be the name of a column, not {name!r}. {_listing(table)}")
-    if column := _find(table, name):
+    exact = (column for column in table.columns if ".".join(column) == name)
+    if column := next(exact, None) or _find(table, name):
         return column
     nearest = did_you_mean(name, (".".join(column) for column in table.columns))
     raise DataError(
@@ -107,13 +115,11 @@ def _named(table: Table, name: str, setting: str) -> Column:
 
 def _find(table: Table, name: str) -> Column | None:
     columns = {".".join(column): column for column in reversed(table.columns)}
-    if name in columns:
-        return columns[name]
     alike = [written for written in reversed(columns) if fold(written) == fold(name)]
     if len(alike) > 1:
         raise DataError(
             f"{table.name}: {alike[0]!r} and {alike[1]!r} could both be the column {name!r}. "
-            "Spell it one way in every row, or rename one of them."
+            "Spell it one way in every row, or name one with prompt_key or answer_key."
         )
     return columns[alike[0]] if alike else None
 

@@ -57,18 +57,15 @@ def _encoding(head: bytes) -> str:
 
 def _settle_encoding(line: str, name: str, number: int, first_line_in: dict[str, int]) -> str:
     """Reads bytes that are not UTF-8 as Windows-1252, unless the file has both."""
-    if _UTF8.search(line):
-        first_line_in.setdefault("utf-8", number)
     is_legacy = _NOT_UTF8.search(line) is not None
-    if is_legacy:
-        first_line_in.setdefault("cp1252", number)
+    first_line_in.setdefault("cp1252" if is_legacy else "utf-8", number)
     if len(first_line_in) > 1:
         cause = f"it has bytes that are not UTF-8, though line {first_line_in['utf-8']} is UTF-8"
         raise _unreadable(name, first_line_in["cp1252"], cause)
     if not is_legacy:
         return line
     unknown = _unreadable(name, number, "it is neither UTF-8 nor Windows-1252")
-    if _NOT_WESTERN.search(line):
+    if _UTF8.search(line) or _NOT_WESTERN.search(line):
         raise unknown
     try:
         decoded = line.encode("utf-8", "surrogateescape").decode("cp1252")

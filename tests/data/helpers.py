@@ -1,0 +1,37 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rllib_llm.data.prompts import load_prompts
+from rllib_llm.errors import DataError
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def parquet(rows, **options):
+    sink = pa.BufferOutputStream()
+    table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
+    pq.write_table(table, sink, **options)
+    return sink.getvalue().to_pybytes()
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def pairs(spec, **keys):
+    return [(row.prompt, row.answer) for row in load_prompts(spec, **keys)]
+
+
+def prompts_of(spec, **keys):
+    return [row.prompt for row in load_prompts(spec, **keys)]
+
+
+def refusal(spec, **keys):
+    with pytest.raises(DataError) as caught:
+        load_prompts(spec, **keys)
+    return str(caught.value)

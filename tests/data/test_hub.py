@@ -1,0 +1,108 @@
+"""The hub's real client, against a server on loopback."""
+
+import hashlib
+import json
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from tests.data.helpers import jsonl, parquet, prompts_of, refusal
+
+COMMIT = "a" * 40
+CARD = b"""---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: main/train-*}
+  - {split: test, path: [main/test-*]}
+- config_name: socratic
+  data_files: socratic/**/*.parquet
+---
+"""
+REPOS = {
+    "org/sums": {
+        "README.md": CARD,
+        "main/train-0.parquet": parquet([{"question": "train 0"}]),
+        "main/train-1.parquet": parquet([{"question": "train 1"}]),
+        "main/test-0.parquet": parquet([{"question": "test"}]),
+        "socratic/all.parquet": parquet([{"question": "socratic"}]),
+    },
+    "org/plain": {
+        "data/train.jsonl": jsonl([{"prompt": "train"}]).encode(),
+        "data/valid.jsonl": jsonl([{"prompt": "valid"}]).encode(),
+    },
+}
+
+
+@pytest.fixture
+def hub(serve, monkeypatch, tmp_path):
+    downloaded = set()
+
+    def respond(url):
+        names = unquote(urlsplit(url).path).removeprefix("/api").split("/")[2:]
+        repo, rest = "/".join(names[:2]), names[2:]
+        if repo not in REPOS:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
+        files = REPOS[repo]
+        hashes = {path: hashlib.sha1(data).hexdigest() for path, data in files.items()}
+        if rest[:1] == ["resolve"]:
+            path = "/".join(rest[2:])
+            downloaded.add(path)
+            return 200, {"X-Repo-Commit": COMMIT, "ETag": hashes[path]}, files[path]
+        tree = [{"type": "file", "path": p, "size": len(files[p]), "oid": hashes[p]} for p in files]
+        reply = tree if rest[:1] == ["tree"] else {"id": repo, "sha": COMMIT}
+        return 200, {}, json.dumps(reply).encode()
+
+    # The client has read its variables by now, so their constants are set instead.
+    url = serve(respond)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield SimpleNamespace(downloaded=downloaded)
+    huggingface_hub.close_session()
+
+
+@pytest.mark.parametrize(
+    ("hub_id", "expected"),
+    [
+        ("org/sums:main", ["train 0", "train 1"]),
+        ("org/sums@v1:socratic", ["socratic"]),
+        ("org/plain", ["train"]),
+        ("org/plain::validation", ["valid"]),
+    ],
+)
+def test_configs_and_splits(hub, hub_id, expected):
+    assert prompts_of(hub_id) == expected
+
+
+def test_only_the_split_is_fetched_and_then_it_loads_offline(hub, monkeypatch):
+    assert prompts_of("org/sums:main:test") == ["test"]
+    assert hub.downloaded == {"README.md", "main/test-0.parquet"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert prompts_of("org/sums:main:test") == ["test"]
+    assert "hub failed" in refusal("org/sums:main:train")
+
+
+def test_a_dataset_without_a_card_loads_offline_too(hub, monkeypatch):
+    online = prompts_of("org/plain")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert prompts_of("org/plain") == online
+
+
+@pytest.mark.parametrize(
+    ("hub_id", "cause"),
+    [
+        ("org/sums", "several configs. Name one of main, socratic, as in org/sums:main."),
+        ("org/sums:mian", "Did you mean 'main'?"),
+        ("org/sums:main:validation", "Its splits are train, test"),
+        ("org/absent", "is not a local path, and fetching it from the Hugging Face hub failed"),
+    ],
+)
+def test_wrong_names(hub, hub_id, cause):
+    assert cause in refusal(hub_id)

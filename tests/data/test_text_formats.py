@@ -1,0 +1,237 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rllib_llm.data import json_rows
+from rllib_llm.data.limits import MAX_NESTING, MAX_ROW_SIZE
+from rllib_llm.data.prompts import load_prompts
+from rllib_llm.errors import DataError
+from tests.data.helpers import jsonl, pairs, prompts_of, refusal
+
+PAIRS = [("Café, “two”; €3?", "007"), ('Say "hi"\nthen stop', "1.50"), ("Last", "NA")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+
+
+def table(delimiter=",", header=("question", "answer"), rows=PAIRS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+CLEAN = {
+    "a.csv": table(),
+    "a.tsv": table("\t"),
+    "a.jsonl": jsonl(ROWS),
+    "a.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+}
+SAVED = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_file_gives_the_same_rows_however_it_was_saved(write, name, saved):
+    assert pairs(write(name, SAVED[saved](CLEAN[name]))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [
+        (".gz", gzip.compress),
+        ("", gzip.compress),
+        (".gz", bytes),
+        (".bz2", bz2.compress),
+        (".xz", lzma.compress),
+        (".zst", lambda data: pa.compress(data, "zstd", asbytes=True)),
+        (".lz4", lambda data: pa.compress(data, "lz4", asbytes=True)),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_compression_is_told_by_content(write, name, suffix, compress):
+    assert pairs(write(name + suffix, compress(CLEAN[name].encode()))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table(";"),
+        table("|"),
+        "sep=;\n" + table(";"),
+        "Sums, for year 3\n\n" + table(";"),
+        "My questions,\nExported,today\n,\n" + table(),
+        "Question\n" + table(),
+        table(header=(" Question ", "ANSWER")),
+        table(header=("Problem", "Ground Truth")),
+        table(rows=[PAIRS[0], ("", ""), (), *PAIRS[1:]]),
+        table(header=("question", "answer", "", ""), rows=[(*pair, "", "") for pair in PAIRS]),
+        table(header=("", "question", "answer"), rows=[(i, *pair) for i, pair in enumerate(PAIRS)]),
+        table(rows=PAIRS[:1]) + "\ufeff" + table(rows=PAIRS[1:]),
+    ],
+)
+def test_spreadsheet_layouts(write, text):
+    assert pairs(write("a.csv", text)) == PAIRS
+
+
+def test_spaces_after_commas_are_dropped_only_where_the_header_has_them(write):
+    assert pairs(write("a.csv", 'prompt, answer\nx, "1, 2"\n')) == [("x", "1, 2")]
+    assert pairs(write("b.csv", "prompt,answer\nx,  indented\n")) == [("x", "  indented")]
+
+
+def test_a_header_is_found_without_a_known_column(write):
+    path = write("a.csv", "Levels;;\nseed;size;goal\n1;4;a,b\n2;5;c\n")
+    first = load_prompts(path, prompt_required=False)[0]
+    assert first.columns == {"seed": "1", "size": "4", "goal": "a,b"}
+    assert "'seed', 'size', 'goal'" in refusal(path)
+
+
+def test_one_column_may_hold_other_delimiters(write):
+    assert prompts_of(write("a.csv", "prompt\na;b\nc|d\te\n")) == ["a;b", "c|d\te"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        jsonl(ROWS),
+        jsonl(ROWS).replace("}\n", "},\n"),
+        "".join(json.dumps(row, indent=1) for row in ROWS),
+        json.dumps({"version": 2, "authors": [{"name": "x"}], "data": ROWS}),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "download"])
+def test_json_layouts(write, name, text):
+    assert pairs(write(name, text)) == PAIRS
+
+
+def test_json_rows_stay_as_written(write):
+    rows = [
+        {"prompt": "a\u2028b", "answer": 1, "info": {"x": 1}, "when": "2024-01-01"},
+        {"prompt": "b", "answer": "01", "info": {"y": [1, "z", None]}},
+        {"prompt": "c", "answer": 2.0, "big": 2**70},
+    ]
+    prompts = load_prompts(write("a.jsonl", jsonl(rows)))
+    assert repr([row.columns for row in prompts]) == repr(rows)
+    assert prompts.parts[0].column_names == ["prompt", "answer", "info", "when", "big"]
+
+
+def test_locations_are_the_lines_that_rows_start_on(write):
+    def lines(name, text):
+        return [row.location for row in load_prompts(write(name, text))]
+
+    assert lines("a.csv", "Title\n\n" + table()) == [f"a.csv line {n}" for n in (4, 5, 7)]
+    assert lines("a.json", CLEAN["a.json"]) == [f"a.json line {n}" for n in (2, 6, 10)]
+
+
+def test_json_is_read_across_refills_of_its_buffer(write, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_SIZE", 60)
+    rows = [{"prompt": "x" * (1 + n % 30)} for n in range(200)]
+    prompts = load_prompts(write("a.json", json.dumps(rows, indent=1)))
+    assert [row.columns for row in prompts] == rows
+    assert prompts[199].location == "a.json line 599"
+
+
+GOOD = '{"prompt": "a"}\n'
+BROKEN = [
+    ("a.jsonl", GOOD + '{"prompt": "b"\n' + GOOD, "line 2: the row is not valid JSON"),
+    ("a.jsonl", GOOD + "\n{'prompt': 'b'}", "line 3: the row is not valid JSON"),
+    ("a.jsonl", GOOD + '{"prompt": "b', "line 2: the row is not valid JSON"),
+    ("a.jsonl", GOOD + '"b"', "line 2: the row is of type str"),
+    ("a.jsonl", GOOD + '{"prompt": "a", "prompt": "b"}', "line 2: the key 'prompt' occurs twice"),
+    ("a.jsonl", GOOD + '{"prompt": "\\ud83d"}', "line 2: the prompt in 'prompt' holds half"),
+    ("a.jsonl", GOOD + '{"n": ' + "1" * 5000 + "}", "line 2: a number has too many digits"),
+    ("a.json", "[" + GOOD + "," + GOOD, "line 1: the array that starts here is never closed"),
+    ("a.json", "[" + GOOD + GOOD + "]", "line 2: a comma is missing"),
+    ("a.csv", "prompt,answer\na,1\nb, c,2\n", "line 3: the row has 3 cell(s)"),
+    ("a.csv", "prompt,answer,\na,1,\nb, c,2,\n", "line 3: the row has 4 cell(s)"),
+    ("a.csv", "prompt,answer\na\n", "line 2: the row has 1 cell(s)"),
+    ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is never closed"),
+    ("a.tsv", 'prompt\tanswer\n"Hi" I said\t1\n', "line 2: text follows a cell's closing quote"),
+    ("a.csv", "prompt,answer,answer\na,1,2\n", "line 1: the header has 2 columns named 'answer'"),
+    ("a.csv", "prompt,answer\na,1\n,2\n", "line 3: the prompt in 'prompt' is empty"),
+    ("a.csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: it has bytes that are not UTF-8"),
+    ("a.csv", "prompt\nЛилия\n".encode("cp1251"), "line 2: it is neither UTF-8 nor"),
+    ("a.csv", "prompt\n三加四等于几\n".encode("gbk"), "line 2: it is neither UTF-8 nor"),
+    ("a.csv", "prompt\nabc\n".encode("utf-16")[:-1], "line 2: the UTF-16 text is cut off"),
+    ("a.csv", "prompt,answer\n", "has no rows"),
+    ("a.csv", "", "has no rows"),
+    ("a.json", "[]", "has no rows"),
+    ("a.xlsx", b"PK\x03\x04...", "is an Excel workbook"),
+    ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    ("a.parquet", "prompt\na\n", "does not start as a .parquet file does"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_a_broken_file_is_refused_with_its_line_and_cause(write, name, content, cause):
+    assert refusal(write(name, content)).startswith(f"{name} {cause}")
+
+
+def test_a_cut_off_archive_is_refused(write):
+    path = write("a.jsonl.gz", gzip.compress(jsonl(ROWS).encode())[:-12])
+    assert refusal(path).startswith("Cannot read a.jsonl.gz")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl.gz", GOOD + '{"prompt": "'), ("a.csv.gz", "prompt\n")]
+)
+def test_an_endless_row_is_refused_before_its_end_is_read(write, name, start):
+    megabyte = gzip.compress(b"x" * 2**20)
+    path = write(name, gzip.compress(start.encode()) + megabyte * 24 + b"not gzip")
+    assert "line 2: the row is larger than the limit of 8 MiB" in refusal(path)
+
+
+def test_a_row_just_under_the_limit_loads(write):
+    prompt = "x" * (MAX_ROW_SIZE - 100)
+    assert prompts_of(write("a.csv", f"prompt\n{prompt}\n")) == [prompt]
+    assert prompts_of(write("a.jsonl", f'{GOOD}{{"prompt": "{prompt}"}}')) == ["a", prompt]
+
+
+def test_the_limit_on_nesting(write):
+    def nested(levels):
+        return write("a.jsonl", GOOD + f'{{"prompt": "b", "x": {"[" * levels}{"]" * levels}}}')
+
+    assert len(load_prompts(nested(MAX_NESTING - 1))) == 2
+    for levels in (MAX_NESTING, 100_000):
+        assert "line 2: the row is nested deeper than the limit of 32" in refusal(nested(levels))
+
+
+cells = st.text('ab ,;|\t"\n0é', min_size=1, max_size=8).filter(str.strip)
+
+
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"))
+def test_any_cells_survive_any_delimiter(tmp_path_factory, rows, delimiter):
+    path = tmp_path_factory.mktemp("csv") / "a.csv"
+    path.write_bytes(table(delimiter, rows=rows).encode())
+    assert pairs(path) == rows
+
+
+@given(
+    st.sampled_from(sorted(CLEAN)), st.integers(0, 120), st.integers(0, 9), st.binary(max_size=4)
+)
+def test_damage_gives_rows_or_a_data_error(tmp_path_factory, name, place, removed, added):
+    clean = CLEAN[name].encode()
+    path = tmp_path_factory.mktemp("damaged") / name
+    path.write_bytes(clean[:place] + added + clean[place + removed :])
+    try:
+        assert all(prompt.strip() for prompt in prompts_of(path))
+    except DataError as error:
+        assert name in str(error)
