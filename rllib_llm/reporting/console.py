@@ -61,10 +61,15 @@ class ExperimentConsole:
         record.unfinished = True
         self._last_result_at = time.monotonic()
         self.tick()
+        has_table = self._screen.is_terminal
+        if self._level > 0 and self.experiment.is_sweep and not has_table:
+            settings = self.experiment.describe_settings(record)
+            if settings and self._is_new(("settings", record.number, settings)):  # PBT changes them
+                self._screen.show([summary.labelled(f"Trial {record.number}", settings)])
 
     def result(self, record: TrialRecord, result: Mapping[str, Any]) -> None:
         values = self.experiment.add_result(record, result)
-        self._last_result_at = time.monotonic()
+        self._last_result_at, self._redrawn_at = time.monotonic(), 0.0
         notes = [note for note in _notes(values) if self._is_new(("note", note))]
         errors = [note for note in notes if note.startswith("error:")]
         if self._level > 0:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rllib_llm.reporting.formats import Unit
 from rllib_llm.reporting.profile import Column, Profile, pattern
 from rllib_llm.reporting.profiles import STEP, STEP_OF_LOG, TIME, profile_for
 from rllib_llm.reporting.values import Values, original_of, values_of
@@ -65,7 +66,7 @@ def select_line(values: Values, profile: Profile, always: Collection[str] = ()) 
         candidates = (step, TIME, *profile.line, *profile.totals)
         column = next((c for c in candidates if _shows(c, key, values)), None)
         if column is None:
-            unit = next((c.unit for c in profile.columns if key in c.keys), "number")
+            unit: Unit = next((c.unit for c in profile.columns if key in c.keys), "number")
             column = Column(key, key, unit)
             added.append(column)
         pinned.append(column)
@@ -103,6 +104,8 @@ def short_label(column: Column, limit: int = _MAX_LABEL) -> Column:
     while len(parts) > 2 and len("/".join(parts)) > limit:
         del parts[0]
     label = "/".join(parts)
+    if len(label) > limit and parts[-1] not in ("mean", "min", "max"):
+        label = parts[-1]
     return replace(column, label=label if len(label) <= limit else "…" + label[1 - limit :])
 
 

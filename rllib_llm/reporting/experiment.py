@@ -116,6 +116,7 @@ class Experiment:
             metric, mode = scores.get("eval") or scores.get("reward"), mode or "max"
         if metric is None or mode is None:
             return None
-        ranked = [r for r in self.records.values() if is_number(r.latest.get(metric))]
+        sound = (record for record in self.records.values() if record.status != "failed")
+        ranked = [record for record in sound if is_number(record.latest.get(metric))]
         choose = max if mode == "max" else min
         return choose(ranked, key=lambda record: record.latest[metric], default=None)

@@ -78,6 +78,7 @@ LANGUAGE_MODEL = Profile(
     hidden=[
         *("actor/*", "critic/*", "global_seqlen/*", "perf/*", "rollout/*", "timing_*"),
         *("prompt_length/*", "response_length/*", "num_*_lifetime", "setup", "sample", "notes"),
+        "time_this_iter_s",
     ],
 )
 

@@ -1,9 +1,13 @@
 """Starts Ray without its banners and its actors' chatter."""
 
+import contextlib
 import logging
 import os
+import re
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from rllib_llm.reporting.verbosity import resolve_verbosity
@@ -15,6 +19,8 @@ _RAY_LOGGERS = (
 )
 # Its warning is the only sign that a trial asks for more than the cluster has.
 _ALWAYS_HEARD = "ray.tune.execution.insufficient_resources_manager"
+_NATIVE_NOTICE = re.compile(rb"\[[\d-]+ [\d:,]+ I \d+ \d+\] ")
+_STDERR = 2
 
 
 def init(verbosity: int | None = None, **ray_init_kwargs: Any) -> None:
@@ -37,7 +43,8 @@ def init(verbosity: int | None = None, **ray_init_kwargs: Any) -> None:
         "logging_level": _logging_level(level),
         "log_to_driver": level == 2,
     }
-    ray.init(**{**defaults, **ray_init_kwargs})
+    with _without_native_notices() if level < 2 else contextlib.nullcontext():
+        ray.init(**{**defaults, **ray_init_kwargs})
 
 
 def quiet(verbosity: int | None = None) -> None:
@@ -56,6 +63,30 @@ def quiet(verbosity: int | None = None) -> None:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         warnings.filterwarnings("ignore", module=r"(ray|gymnasium)(\.|$)")
+
+
+@contextlib.contextmanager
+def _without_native_notices() -> Iterator[None]:
+    """Until its log files exist, Ray's C++ writes INFO lines straight to the file descriptor."""
+
+    def pass_on_the_rest(source: int, destination: int) -> None:
+        with os.fdopen(source, "rb") as lines, os.fdopen(destination, "wb", 0) as stderr:
+            stderr.writelines(line for line in lines if not _NATIVE_NOTICE.match(line))
+
+    read_end, write_end = os.pipe()
+    original = os.dup(_STDERR)
+    relay = threading.Thread(
+        target=pass_on_the_rest, args=(read_end, os.dup(original)), daemon=True
+    )
+    relay.start()
+    os.dup2(write_end, _STDERR)
+    os.close(write_end)
+    try:
+        yield
+    finally:
+        os.dup2(original, _STDERR)
+        os.close(original)
+        relay.join(timeout=0.1)  # it lives on if one of Ray's processes inherited the pipe
 
 
 def _logging_level(level: int) -> int:

@@ -52,7 +52,7 @@ def closing(experiment: Experiment) -> list[Text]:
 def labelled(label: str, content: str, width: int | None = None) -> Text:
     """Without a width nothing is cut, so that a path can be copied."""
     room = None if width is None else width - _LABEL_WIDTH
-    return Text.assemble((label.ljust(_LABEL_WIDTH), "dim"), plain(content, room))
+    return Text.assemble((f"{label} ".ljust(_LABEL_WIDTH), "dim"), plain(content, room))
 
 
 def _limit(limit: object) -> str:

@@ -8,6 +8,7 @@ import pyarrow.fs
 from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.experimental.output import ProgressReporter
+from ray.tune.result import DEFAULT_METRIC
 from ray.tune.utils.log import set_verbosity
 
 _PRINTING_METHODS = (
@@ -40,7 +41,8 @@ def take_over_console() -> Objective:
     scheduler = run.get("scheduler")
     metric = run.get("metric") or getattr(scheduler, "metric", None)
     mode = run.get("mode") or getattr(scheduler, "_mode", None)
-    return Objective(metric if isinstance(metric, str) else None, mode)
+    # A scheduler without a metric fills in Tune's placeholder.
+    return Objective(metric if isinstance(metric, str) and metric != DEFAULT_METRIC else None, mode)
 
 
 def trial_location(trial: Trial, child: str = "") -> str:

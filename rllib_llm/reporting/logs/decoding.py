@@ -14,8 +14,9 @@ _PROBE_BYTES = 65536
 
 def text_lines(file: Path) -> Iterator[str]:
     try:
-        with gzip.open(file) if file.suffix == ".gz" else file.open("rb", _PROBE_BYTES) as stream:
-            encoding = _encoding(file, stream.peek(_PROBE_BYTES))  # type: ignore[attr-defined]
+        raw = gzip.GzipFile(file) if file.suffix == ".gz" else io.FileIO(file)
+        with io.BufferedReader(raw, _PROBE_BYTES) as stream:
+            encoding = _encoding(file, stream.peek())
             yield from io.TextIOWrapper(stream, encoding=encoding, errors="replace")
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Cannot read {file}: {first_line(error)}") from error

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rllib_llm.errors import DataError
+from rllib_llm.reporting.logs.cells import AmbiguousNumber, cell_value, decimal_mark
 from rllib_llm.reporting.logs.decoding import text_lines
 from rllib_llm.reporting.logs.run import Run
 from rllib_llm.reporting.profiles import STEP, STEP_OF_LOG
@@ -15,11 +16,6 @@ from rllib_llm.reporting.profiles import STEP, STEP_OF_LOG
 _MISSING = frozenset({"", "-", "–", "—", "n/a", "na", "#n/a", "null", "none"})  # noqa: RUF001
 _DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 30
-_SPELLED_NUMBER = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", re.IGNORECASE)
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?"
-_POINT_WITH_GROUPS = re.compile(_GROUPED.format(group=",", point=r"\."))
-_COMMA_WITH_GROUPS = re.compile(_GROUPED.format(group=r"\.", point=","))
-_NOISE_IN_NUMBERS = str.maketrans({"\u2212": "-", **dict.fromkeys(" '\u2019\xa0\u202f")})
 _CHART_SERIES = re.compile(r"(?P<run>.+) - (?P<metric>.+)")
 
 
@@ -27,8 +23,8 @@ def read_table(file: Path, name: str) -> list[Run]:
     try:
         table = _Table(file)
         headings = table.headings
-        if "Name" in headings or "name" in headings:
-            return _runs_table(table, "Name" if "Name" in headings else "name")
+        if name_heading := next((h for h in headings if h.lower() == "name"), None):
+            return _runs_table(table, name_heading)
         if len(headings) > 1 and all(map(_CHART_SERIES.fullmatch, headings[1:])):
             return _chart(table)
         return [_run(name, table.rows())]
@@ -70,7 +66,7 @@ def _chart(table: "_Table") -> list[Run]:
 
 
 def _run(name: str, rows: Iterator[dict[str, Any]]) -> Run:
-    run = Run.from_points(name, rows)
+    run = Run.from_points(name, (row for row in rows if float in map(type, row.values())))
     last = run.last_point
     run.config = {k.removeprefix("config/"): v for k, v in last.items() if k.startswith("config/")}
     return run
@@ -86,9 +82,15 @@ class _Table:
         # Titles and notes above the headings fill fewer cells than the headings do.
         self._heading_row = next((n for n, f in enumerate(filled) if 2 * f > max(filled)), 0)
         self._columns = rows[self._heading_row] if rows else []
+        if all(heading == heading.upper() for heading in self._columns):
+            self._columns = [heading.lower() for heading in self._columns]
         self.headings = [heading for heading in self._columns if heading]
-        cells = [cell for row in rows[self._heading_row + 1 :] for cell in row]
-        self._decimal_mark = _decimal_mark(cells)
+        body = rows[self._heading_row + 1 :]
+        usual_mark = decimal_mark(cell for row in body for cell in row)
+        self._marks = {
+            heading: decimal_mark(row[n] for row in body if n < len(row)) or usual_mark
+            for n, heading in enumerate(self._columns)
+        }
 
     def rows(self, verbatim: str | None = None) -> Iterator[dict[str, Any]]:
         """Without their missing values. Numbers are floats, except in the column `verbatim`."""
@@ -103,11 +105,12 @@ class _Table:
                     f"{self._file} line {reader.line_num} has {len(row)} cells under "
                     f"{len(self._columns)} headings. Quote cells that hold {self._delimiter!r}."
                 )
+            line = reader.line_num
             if short_row:
                 yield short_row
             cells = zip(self._columns, map(str.strip, row), strict=False)
             point = {
-                heading: cell if heading == verbatim else self._value(cell, reader.line_num)
+                heading: cell if heading == verbatim else self._value(heading, cell, line)
                 for heading, cell in cells
                 if heading and cell.lower() not in _MISSING
             }
@@ -119,41 +122,16 @@ class _Table:
     def _reader(self, lines: Iterator[str]) -> Any:
         return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
 
-    def _value(self, cell: str, line: int) -> float | str:
-        if self._decimal_mark != ",":
-            try:
-                return float(cell)
-            except ValueError:
-                pass
-        number = cell.removesuffix("%").translate(_NOISE_IN_NUMBERS)
-        if not _SPELLED_NUMBER.fullmatch(number):
-            return cell
-        if self._decimal_mark is None and "," in number:
-            raise DataError(
-                f"{self._file} line {line}: the comma in {cell!r} could mark decimals or "
-                "thousands. Export the numbers without thousands separators."
-            )
-        if self._decimal_mark == "," and _COMMA_WITH_GROUPS.fullmatch(number):
-            number = number.replace(".", "")
-        number = number.replace(",", "." if self._decimal_mark == "," else "")
+    def _value(self, heading: str, cell: str, line: int) -> float | str:
         try:
-            return float(number) / (100 if cell.endswith("%") else 1)
-        except ValueError:
-            return cell
+            return cell_value(cell, self._marks[heading])
+        except AmbiguousNumber as error:
+            raise DataError(
+                f"{self._file} line {line}: {error}. Export it without thousands separators."
+            ) from error
 
 
 def _table_size(lines: list[str], delimiter: str) -> int:
     """The most cells in rows of one length. A decimal comma does not split the headings."""
     lengths = [len(row) for row in csv.reader(lines, delimiter=delimiter) if len(row) > 1]
     return max(((length - 1) * lengths.count(length) ** 2 for length in lengths), default=0)
-
-
-def _decimal_mark(cells: list[str]) -> str | None:
-    """Judged by numbers that can be read in only one way, such as 0,5 and unlike 1,234."""
-    numbers = [cell.removesuffix("%").translate(_NOISE_IN_NUMBERS) for cell in cells]
-    for number in filter(_SPELLED_NUMBER.fullmatch, numbers):
-        last_mark = max(".,", key=number.rfind)
-        grouped = _POINT_WITH_GROUPS if last_mark == "," else _COMMA_WITH_GROUPS
-        if number.count(last_mark) == 1 and not grouped.fullmatch(number):
-            return last_mark
-    return None
