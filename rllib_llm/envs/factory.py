@@ -10,13 +10,13 @@ from typing import Any
 
 import gymnasium
 
+from rllib_llm.envs.adapters import ADAPTERS
 from rllib_llm.envs.prompt_env import PromptEnv
 from rllib_llm.envs.tool_env import ToolEnv
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
 from rllib_llm.rewards.portable import Portable
 from rllib_llm.user_code import is_reference
 
-_ADAPTERS: dict[str, str] = {}
 _CONFIG_PARAMETER = re.compile(r"_|.*(config|conf|cfg|ctx|context|settings)")
 
 
@@ -33,9 +33,9 @@ def env_factory(
         raise ConfigError(
             "Both env and tools are set. Keep one; an env of your own can subclass ToolEnv."
         )
-    if isinstance(env, str) and env in _ADAPTERS:
-        make_adapter = _creator_factory(Portable(_ADAPTERS[env]), config)
-        make_adapter().close()  # shows a missing package or an unknown task
+    if isinstance(env, str) and env in ADAPTERS:
+        make_adapter = _creator_factory(Portable(ADAPTERS[env]), config)
+        make_adapter().reset(seed=0)  # shows a missing package, or an unknown task or setting
         return make_adapter
     if isinstance(env, str) and (env in gymnasium.registry or not is_reference(env)):
         # The spec travels, because the id may be registered in this process only.
@@ -65,11 +65,11 @@ def _find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
             importlib.import_module(module)  # gymnasium's "module:Id-v0" registers on import
         return gymnasium.spec(name)
     except (gymnasium.error.Error, ImportError) as error:
-        hint = did_you_mean(env_id, [*_ADAPTERS, *gymnasium.registry])
+        hint = did_you_mean(env_id, [*ADAPTERS, *gymnasium.registry])
         cause = f" ({first_line(error)})" if isinstance(error, ImportError) else ""
         raise ConfigError(
             f"There is no env {env_id!r}{cause}.{hint} Give a class, file.py:Class, a registered "
-            f"name or gymnasium id, or one of {', '.join(_ADAPTERS)}."
+            f"name or gymnasium id, or one of {', '.join(ADAPTERS)}."
         ) from None
 
 

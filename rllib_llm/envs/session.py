@@ -1,7 +1,6 @@
 """One episode of any gymnasium text env, held to the contract that the rollout loop relies on."""
 
 import copy
-import inspect
 import math
 import reprlib
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import gymnasium
 from gymnasium import spaces
 
 from rllib_llm.envs.spaces import MessageSpace, as_messages
+from rllib_llm.envs.tools import accepted_arguments
 from rllib_llm.errors import EnvError
 from rllib_llm.rewards.outcome import as_number
 from rllib_llm.trajectory import Message, Row
@@ -113,11 +113,7 @@ class EnvSession:
         row = self._row
         # A copy, because the episodes of a group share the row, and an env may change it.
         options = copy.deepcopy({"row": row.columns, "prompt": row.prompt, "answer": row.answer})
-        arguments = {"seed": self._seed, "options": options}
-        parameters = inspect.signature(env.reset).parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return arguments
-        return {name: value for name, value in arguments.items() if name in parameters}
+        return accepted_arguments(env.reset, {"seed": self._seed, "options": options})
 
     def _messages(self, method: str, observation: Any) -> list[Message]:
         if observation not in _OBSERVATIONS:

@@ -73,5 +73,7 @@ def _read_call(value: Any) -> ToolCall:
         except (ValueError, RecursionError):
             arguments = False
     if arguments is not None and not isinstance(arguments, dict):
-        return ToolCall(value["name"], problem=f"The arguments are not an object. Write {_EXAMPLE}.")
+        return ToolCall(
+            value["name"], problem=f"The arguments are not an object. Write {_EXAMPLE}."
+        )
     return ToolCall(value["name"], arguments or {})

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import inspect
 import json
+from inspect import signature
 from typing import Any
 
 from rllib_llm.envs.text_env import StepResult, TextEnv
 from rllib_llm.envs.tool_calls import ToolCall, parse_tool_calls
 from rllib_llm.envs.tool_thread import OverTimeError, ToolThread
-from rllib_llm.envs.tools import ROW, describe_tools
+from rllib_llm.envs.tools import ROW, accepted_arguments, describe_tools
 from rllib_llm.errors import ConfigError
 from rllib_llm.rewards.outcome import as_plain
 from rllib_llm.trajectory import Message
@@ -23,6 +23,9 @@ class ToolEnv(TextEnv):
     A tool is a function, sync or async, or a class. A class is made anew for each episode, its
     public methods are the tools, and its `close` is called at the end. An argument named `row` gets
     the dataset row. A call that goes wrong, or takes over `timeout_s`, is described to the model.
+
+    As in TRL's environments, a class may have `reset(**columns)`, whose text is added to the
+    prompt, and `get_reward()`, which gives the reward of the last reply.
     """
 
     def __init__(self, tools: Any, *, timeout_s: float | None = 30.0) -> None:
@@ -44,15 +47,27 @@ class ToolEnv(TextEnv):
         self._num_calls = 0
         for owner in dict.fromkeys(tool.owner for tool in self._tools.values()):
             if owner is not None:
-                self._instances[owner] = self._make_instance(owner)
+                addition = self._start_instance(owner)
+                if isinstance(addition, str):
+                    last = messages.pop() if messages else {"role": "user", "content": ""}
+                    messages.append({**last, "content": last["content"] + addition})
         return messages, {**info, "tools": [tool.schema for tool in self._tools.values()]}
 
     def step(self, action: str) -> StepResult:
         calls = parse_tool_calls(action)
+        if not calls:
+            rewarding = [i for i in self._instances.values() if hasattr(i, "get_reward")]
+            return (
+                [],
+                sum((self._thread.run(i.get_reward) for i in rewarding), 0.0),
+                True,
+                False,
+                {},
+            )
         if len(calls) > _MAX_CALLS_PER_REPLY:
             problem = f"Only the first {_MAX_CALLS_PER_REPLY} calls of a reply are run."
             calls[_MAX_CALLS_PER_REPLY:] = [ToolCall(problem=problem)]
-        return [self._answer(call) for call in calls], 0.0, not calls, False, {}
+        return [self._answer(call) for call in calls], 0.0, False, False, {}
 
     def close(self) -> None:
         self._end_episode()
@@ -64,17 +79,16 @@ class ToolEnv(TextEnv):
             self._instances = {}
             self._thread.stop()
 
-    def _make_instance(self, owner: type) -> Any:
-        arguments = {ROW: self._row} if ROW in inspect.signature(owner).parameters else {}
-        instance = self._thread.run(functools.partial(owner, **arguments))
+    def _start_instance(self, owner: type) -> Any:
+        """Returns what its `reset` does."""
+        arguments = {ROW: self._row} if ROW in signature(owner).parameters else {}
+        instance = self._instances[owner] = self._thread.run(functools.partial(owner, **arguments))
         if hasattr(instance, "close"):
             self._clean_up.callback(self._thread.run, instance.close)
-        if hasattr(instance, "reset"):  # as in TRL, it takes the row's columns by name
-            parameters = inspect.signature(instance.reset).parameters
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            columns = {k: v for k, v in self._row.items() if takes_any or k in parameters}
-            self._thread.run(functools.partial(instance.reset, **columns))
-        return instance
+        if not hasattr(instance, "reset"):
+            return None
+        columns = accepted_arguments(instance.reset, self._row)
+        return self._thread.run(functools.partial(instance.reset, **columns))
 
     def _answer(self, call: ToolCall) -> Message:
         self._num_calls += 1

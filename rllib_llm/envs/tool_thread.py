@@ -77,7 +77,9 @@ class _Worker(threading.Thread):
         self._in_call = True
         try:
             value = function()
-            return self._loop_runner.run(self._await(value)) if inspect.isawaitable(value) else value
+            return (
+                self._loop_runner.run(self._await(value)) if inspect.isawaitable(value) else value
+            )
         finally:
             with self._call_lock:
                 self._in_call, self._task = False, None

@@ -10,7 +10,7 @@ from rllib_llm.errors import ConfigError, first_line
 
 ROW = "row"
 """An argument of this name gets the dataset row, and the model does not see it."""
-_NOT_TOOLS = ("reset", "close")
+_NOT_TOOLS = ("reset", "get_reward", "close")
 _SECTION = re.compile(r"^(Args|Arguments|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
 
 
@@ -90,6 +90,12 @@ def describe_tools(sources: list[Any]) -> dict[str, Tool]:
             if tools.setdefault(tool.name, tool) is not tool:
                 raise ConfigError(f"Two tools are named {tool.name!r}. Rename one.")
     return tools
+
+
+def accepted_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
 def _methods(owner: type) -> list[Tool]:

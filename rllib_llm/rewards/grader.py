@@ -4,9 +4,13 @@ import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Real
+from typing import cast
 
 from rllib_llm.errors import ConfigError, RewardError
-from rllib_llm.rewards.outcome import Outcome
+from rllib_llm.rewards import LLMJudge, RewardModel
+from rllib_llm.rewards.conventions import call_arguments
+from rllib_llm.rewards.judge import JudgeClient
+from rllib_llm.rewards.outcome import Outcome, raised
 from rllib_llm.rewards.pool import ProcessPool
 from rllib_llm.rewards.resolve import Reward
 from rllib_llm.trajectory import Grade, Message, Row
@@ -45,22 +49,43 @@ class Grader:
         _check_settings(timeout_s, on_error, num_workers)
         self._rewards = rewards
         self._on_error = on_error
-        self._pool = ProcessPool(rewards, num_workers if rewards else 0, timeout_s)
+        # A judge only waits for the network, so it needs no process, and all groups share its cap.
+        self._judges = {r.name: _connect(r) for r in rewards if r.built_in is LLMJudge}
+        # A model has one process to itself, so that no stuck function makes it load again.
+        self._pools = {
+            r.name: ProcessPool([r], 1, timeout_s) for r in rewards if r.built_in is RewardModel
+        }
+        if functions := [r for r in rewards if r.built_in not in (LLMJudge, RewardModel)]:
+            shared = ProcessPool(functions, num_workers, timeout_s)
+            self._pools.update({reward.name: shared for reward in functions})
         self._threads = ThreadPoolExecutor(num_workers, thread_name_prefix="grader")
 
     def submit(self, submissions: list[Submission]) -> Future[list[Grade]]:
         """Starts grading one group, and returns at once."""
-        return self._threads.submit(self._grade, list(submissions))
+        verdicts = {
+            r.name: self._judges[r.name].start(**call_arguments(r.signature, submissions))
+            for r in self._rewards
+            if r.name in self._judges and submissions
+        }
+        return self._threads.submit(self._grade, list(submissions), verdicts)
 
     def close(self) -> None:
         """Kills the workers. Groups that are not yet graded are cancelled or fail."""
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._pool.close()
+        for judge in self._judges.values():
+            judge.close()
+        for pool in self._pools.values():
+            pool.close()
 
-    def _grade(self, group: list[Submission]) -> list[Grade]:
+    def _grade(
+        self, group: list[Submission], verdicts: dict[str, list[Future[float]]]
+    ) -> list[Grade]:
         grades = [Grade(score=None) for _ in group]
         for reward in self._rewards if group else []:
-            outcomes = self._pool.score(reward, group)
+            if reward.name in verdicts:
+                outcomes = [_await_verdict(verdict) for verdict in verdicts[reward.name]]
+            else:
+                outcomes = self._pools[reward.name].score(reward, group)
             for grade, outcome, submission in zip(grades, outcomes, group, strict=True):
                 _add_outcome(grade, reward, outcome, submission)
                 if grade.error and self._on_error == "raise":
@@ -82,6 +107,19 @@ class Grader:
                 grade.score = min(0.0, *others, grade.score or 0.0)
             else:
                 grade.score = None
+
+
+def _connect(reward: Reward) -> JudgeClient:
+    return JudgeClient(cast(LLMJudge, reward.load()))
+
+
+def _await_verdict(verdict: Future[float]) -> Outcome:
+    try:
+        return Outcome(verdict.result())
+    except RewardError as error:
+        return Outcome(error=str(error))
+    except Exception as error:
+        return raised(error)
 
 
 def _add_outcome(grade: Grade, reward: Reward, outcome: Outcome, submission: Submission) -> None:

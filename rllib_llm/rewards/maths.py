@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from rllib_llm.rewards.final_answer import find_final_answer
+from rllib_llm.rewards.final_answer import find_final_answer, read_reference
 from rllib_llm.rewards.replies import Text, accepted_answers, final_reply, one_each
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+(?:\.0*)?")
+_WORD = re.compile(r"(?:\\text\{)?([A-Za-z]{3,})\}?")
 _SYMPY_LIMIT_S = 5
 
 
@@ -17,7 +18,7 @@ def math_answer(completions: Sequence[Text], answer: Any, **_: Any) -> list[floa
     """1 where the reply's final answer equals the reference, which may be a worked solution."""
     scores: list[float | None] = []
     for completion, given in zip(completions, one_each(answer, completions, "answer"), strict=True):
-        references = [find_final_answer(text) for text in accepted_answers(given)]
+        references = [read_reference(text) for text in accepted_answers(given)]
         found = find_final_answer(final_reply(completion))
         is_right = any(_equal(reference, found) for reference in references)
         scores.append(float(is_right) if references else None)
@@ -31,6 +32,9 @@ def _equal(reference: str, found: str) -> bool:
         return True
     if _WHOLE_NUMBER.fullmatch(reference) and _WHOLE_NUMBER.fullmatch(found):
         return Decimal(reference) == Decimal(found)  # the usual case, without sympy's milliseconds
+    if word := _WORD.fullmatch(reference):  # sympy would read a product, equal to its anagrams
+        said = _WORD.fullmatch(found)
+        return said is not None and said[1].casefold() == word[1].casefold()
 
     import math_verify
 

@@ -8,13 +8,27 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
-from rllib_llm import rewards as built_ins
 from rllib_llm.errors import ConfigError, RewardError, did_you_mean
+from rllib_llm.rewards import (
+    LLMJudge,
+    RewardModel,
+    exact_match,
+    json_schema,
+    math_answer,
+    regex_match,
+)
 from rllib_llm.rewards.conventions import Convention, Signature, read_signature
 from rllib_llm.rewards.portable import Portable
 from rllib_llm.user_code import is_reference
 
-_BUILT_INS = {name: getattr(built_ins, name) for name in built_ins.__all__}
+_BUILT_INS = {
+    "exact_match": exact_match,
+    "math_answer": math_answer,
+    "regex_match": regex_match,
+    "json_schema": json_schema,
+    "reward_model": RewardModel,
+    "llm_judge": LLMJudge,
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,8 @@ class Reward:
     name: str
     weight: float
     signature: Signature
+    built_in: Any
+    """The built-in function or class that it is, if any."""
     source: Portable = field(repr=False)
     options: dict[str, Any] = field(repr=False)
 
@@ -85,8 +101,11 @@ def _resolve(entry: Any) -> Reward:
     weight = _weight(options.pop("weight", 1.0))
     if isinstance(target, str) and not is_reference(target):
         if target not in _BUILT_INS:
+            as_model = f" For a model, write {{name: reward_model, model_id: {target}}}."
+            is_model_id = "/" in target and not target.endswith(".py")
+            hint = as_model if is_model_id else did_you_mean(target, _BUILT_INS)
             raise ConfigError(
-                f"There is no built-in reward {target!r}.{did_you_mean(target, _BUILT_INS)} "
+                f"There is no built-in reward {target!r}.{hint} "
                 f"Use one of {', '.join(_BUILT_INS)}, or name your own as file.py:function."
             )
         target = _BUILT_INS[target]
@@ -95,17 +114,18 @@ def _resolve(entry: Any) -> Reward:
     if not callable(found):
         raise ConfigError(f"The reward {target!r} is not a function. Give a function or its name.")
     inner = found.func if isinstance(found, functools.partial) else found
-    name = str(label or _name_of(inner, target))
-    is_built_in = any(inner is b or type(inner) is b for b in _BUILT_INS.values())
+    built_in = next((n for n, b in _BUILT_INS.items() if inner is b or type(inner) is b), "")
+    is_built_in = bool(built_in)
+    name = str(label or built_in or _name_of(inner, target))
     _check_options(found, options, name, is_built_in)
     function = _with_options(found, options)
     signature = read_signature(function, name, is_built_in=is_built_in)
     if is_built_in and options and inspect.isfunction(inner):
         function(completions=[""], answer=[None])  # a bad pattern or schema shows now
-    return Reward(name, weight, signature, source, options)
+    return Reward(name, weight, signature, _BUILT_INS.get(built_in), source, options)
 
 
-def _with_options(found: Any, options: dict[str, Any]) -> Callable[..., Any]:
+def _with_options(found: Any, options: dict[str, Any]) -> Any:
     if inspect.isclass(found):
         return found(**options)
     return functools.partial(found, **options) if options else found

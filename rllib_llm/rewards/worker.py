@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rllib_llm.errors import RewardError
-from rllib_llm.rewards import math_answer
+from rllib_llm.errors import RewardError, UserError
 from rllib_llm.rewards.conventions import LOGGERS, Convention
 from rllib_llm.rewards.outcome import Outcome, as_plain, raised, read_outcome, split_batch
 from rllib_llm.rewards.resolve import Reward
@@ -58,11 +57,9 @@ def _load(reward: Reward) -> Callable[..., Any]:
         function = reward.load()
         if reward.signature.is_built_in:
             pattern = {"pattern": [None]} if "pattern" in reward.signature.required else {}
-            reply = "1/2" if function is math_answer else ""
-            prompt = [{"role": "user", "content": "?"}]
-            function(prompts=[prompt], completions=[reply], answer=["0.5"], **pattern)
+            function(prompts=["?"], completions=["1/2"], answer=["0.5"], **pattern)
     except BaseException as error:
-        cause = error if isinstance(error, ValueError) and error.args else raised(error).error
+        cause = error if isinstance(error, UserError) else raised(error).error
         raise RewardError(f"The reward {reward.name} cannot be loaded: {cause}") from None
     return function
 

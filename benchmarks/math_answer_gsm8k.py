@@ -1,0 +1,56 @@
+"""Checks `math_answer` on GSM8K: it must take every right answer and no wrong one.
+
+python benchmarks/math_answer_gsm8k.py path/to/gsm8k/test.jsonl
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rllib_llm.rewards import math_answer
+
+# Each follows the reference's working, which holds the right number even where the ending does not.
+ENDINGS: dict[str, Callable[[int], str]] = {
+    "hashes": lambda n: f"#### {n}",
+    "boxed": lambda n: rf"So we get $\boxed{{{n}}}$.",
+    "sentence": lambda n: f"Therefore, the answer is {n}.",
+    "plain sentence": lambda n: f"That makes {n} in all.",
+    "label": lambda n: f"**Final answer:** {n}",
+    "tags": lambda n: f"<answer>{n}</answer>",
+    "currency": lambda n: f"She is left with ${n:,}.00.",
+    "thousands": lambda n: f"Answer: {n:,} items",
+    "fraction": lambda n: f"The answer is {2 * n}/2.",
+    "LaTeX fraction": lambda n: rf"The answer is $\frac{{{2 * n}}}{{2}}$.",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="GSM8K as JSONL, with solutions under 'answer'")
+    lines = parser.parse_args().file.read_text(encoding="utf-8").split("\n")
+    solutions = [json.loads(line)["answer"] for line in lines if line]
+    parts = [solution.rpartition("####") for solution in solutions]
+    worked = [(working, int(number.replace(",", ""))) for working, _, number in parts]
+
+    def count_accepted(completions: list[str]) -> int:
+        return math_answer(completions=completions, answer=solutions).count(1.0)
+
+    accepted = count_accepted(solutions)
+    mistakes = len(solutions) - accepted
+    print(f"{accepted} of {len(solutions)} reference solutions accepted as written\n")
+    print(f"{'ending':16}{'right accepted':>16}{'wrong accepted':>16}{'ms per reply':>14}")
+    for name, ending in ENDINGS.items():
+        started = time.perf_counter()
+        right = count_accepted([working + ending(n) for working, n in worked])
+        wrong = count_accepted([working + ending(n + 1) for working, n in worked])
+        milliseconds = (time.perf_counter() - started) * 1000 / (2 * len(worked))
+        print(f"{name:16}{right:16}{wrong:16}{milliseconds:14.2f}", flush=True)
+        mistakes += len(worked) - right + wrong
+    return 1 if mistakes else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,152 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rllib_llm.rewards import math_answer
+from rllib_llm.rewards.final_answer import find_final_answer
+
+WORKING = "She has 16 - 3 - 4 = <<16-3-4=9>>9 eggs, at $2 each and $3 a box.\n"
+
+
+def score(reply, answer):
+    return math_answer(completions=[reply], answer=[answer])[0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "answer"),
+    [
+        ("#### 18", "18"),
+        ("#### 18", "9 * 2 = 18, in 1 day\n#### 18"),
+        ("#### 1,200", 1200),
+        ("#### -3", -3),
+        ("#### 18\nI hope that helps with question 4!", "18"),
+        (r"\boxed{18}", "18"),
+        (r"So $\boxed{\$1{,}200}$ after 3 days.", "1,200"),
+        (r"\[ \boxed{18 \text{ dollars}} \]", "18"),
+        (r"\boxed{\text{18}}", "18"),
+        (r"\boxed{17} No, wait: \boxed{18}", "18"),
+        (r"\boxed{17} No, the answer is 18.", "18"),
+        (r"\boxed{18}. The answer is correct for all 3 cases.", "18"),
+        (r"The final answer is $\boxed{18}$. I hope it is correct.", "18"),
+        ("The answer is 18.", "18"),
+        ("The answer is 18. That took 2 steps.", "18"),
+        ("The answer is: 18 dollars for 9 eggs", "18"),
+        ("The answer is 9 * 2 = 18 dollars.", "18"),
+        ("The answer is 18 (9 * 2).", "18"),
+        ("The answer is that she makes $18.", "18"),
+        ("**Answer:** 18", "18"),
+        ("**Final Answer**: **18**", "18"),
+        ("Final answer:\n\n$$\n18\n$$", "18"),
+        ("### Answer\n18", "18"),
+        ("A: 18", "18"),
+        ("<answer>\n18\n</answer> in 2 steps", "18"),
+        ("#### Step 2\nShe makes 18 dollars.", "18"),
+        ("The result is 9. Twice that makes 18.", "18"),
+        ("The answer is 9 eggs so far.\nFinal answer: 18", "18"),
+        ("She makes 9 x 2 = $18 every day.", "18"),
+        ("She makes **$18** in 1 day.", "18"),
+        ("She pays $5 and keeps $18.00.", "18"),
+        ("It costs €1,234,567.50", "1234567.5"),
+        ("It is 70 000 metres.", "70000"),
+        (r"The answer is \$70,000.", "70000"),
+        ("She is at -$5 now.", "-5"),
+        ("It is \u22125 degrees.", "-5"),
+        ("It is 18km", "18"),
+        ("The area is 18 m^2.", "18"),
+        ("The area is 18 cm².", "18"),
+        ("That is 25%.", "25"),
+        ("That is 25%.", "0.25"),
+        ("She eats 3/4 of it.", "0.75"),
+        ("She eats 1 1/2 pies.", "1.5"),
+        ("She eats 1½ pies.", "3/2"),
+        ("The answer is .5", "1/2"),
+        ("The answer is 0.00001", 1e-5),
+        (r"It is \frac{3}{4} of the pie.", "3/4"),
+        (r"It is \(\dfrac{6}{8}\).", r"\frac{3}{4}"),
+        (r"So $x = 18$.", "18"),
+        (r"The answer is $2\sqrt{2}$.", r"\sqrt{8}"),
+        (r"\boxed{(x+1)^2}", "x^2 + 2x + 1"),
+        (r"\boxed{(1,200)}", "(1, 200)"),
+        (r"\boxed{\left[0, \frac{1}{2}\right)}", "$[0, 0.5)$"),
+        (r"\boxed{\{2, 1\}}", r"\{1, 2\}"),
+        (r"\boxed{90^\circ}", "90"),
+        (r"\boxed{5!}", "120"),
+        (r"\boxed{\begin{pmatrix}0.5\\2\end{pmatrix}}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"),
+        (r"\boxed{\text{Monday}}", "Monday"),
+        ("The answer is monday.", "Monday"),
+        ("The answer is 18!", "18 km"),
+        ("She has 18 left. The answer is correct.", "18 eggs"),
+        ("It costs $1.5 million.", "1,500,000"),
+        (r"$\boxed{5}$ and $\boxed{-1}$", "-1, 5"),
+        ("The answer is 18.", ["17", "18"]),
+    ],
+)
+def test_ordinary_endings_are_taken_and_only_for_their_own_value(ending, answer):
+    assert score(WORKING + ending, answer) == 1
+    assert [score(WORKING + ending, other) for other in ("9", "2", "3")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "9 * 2 = 18\n#### 19",
+        "#### 180",
+        "#### -18",
+        "#### 18.5",
+        "#### 1,018",
+        "The answer is 17 or 18.",
+        "The answer is 18 or 17.",
+        "The answer is 18, 19, 20.",
+        "The answer is 18 million.",
+        "It is 17 or 18 dollars.",
+        r"\boxed{18} or \boxed{19}",
+        r"\boxed{19} or \boxed{18}",
+        r"\boxed{17, 18}",
+        r"It is 18, so \boxed{}",
+        r"\boxed{18",
+        "<think>The answer is 18.",
+        "The answer is 18.</think>I do not know.",
+    ],
+)
+def test_wrong_hedged_and_unfinished_answers_are_refused(reply):
+    assert score(reply, "18") == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"), [("2x + 1", "3x + 1"), ("ab + 1", "cd + 1"), ("dog", "god")]
+)
+def test_a_symbolic_answer_is_compared_as_a_whole(reply, answer):
+    assert score(rf"\boxed{{{reply}}}", answer) == 0
+    assert score(r"\boxed{1}", answer) == 0
+
+
+def test_only_the_last_reply_of_a_conversation_counts():
+    conversation = [
+        {"role": "assistant", "content": "#### 17"},
+        {"role": "assistant", "content": "#### 18"},
+        {"role": "tool", "content": "#### 19"},
+    ]
+    assert [score(conversation, n) for n in (17, 18, 19)] == [0, 1, 0]
+
+
+def test_a_row_without_an_answer_is_not_scored():
+    assert [score("0", blank) for blank in (None, "", float("nan"), 0)] == [None, None, None, 1]
+
+
+def test_it_works_outside_the_main_thread():
+    with ThreadPoolExecutor(1) as threads:
+        assert threads.submit(score, "1/2", "0.5").result() == 1
+
+
+@given(st.integers(-(10**12), 10**12), st.sampled_from(["#### {}", "Answer: {:,}", "So ${:,}."]))
+def test_a_whole_number_equals_only_itself(number, form):
+    reply = WORKING + form.format(number)
+    assert (score(reply, number), score(reply, number + 1)) == (1, 0)
+
+
+@given(st.lists(st.sampled_from([*"$\\{}()1,. \n-*", "####", r"\boxed{", "answer:", "word"])))
+def test_the_answer_found_has_no_digit_that_the_reply_lacks(pieces):
+    assert find_final_answer("".join(pieces)).count("1") <= pieces.count("1")
