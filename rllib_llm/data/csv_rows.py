@@ -24,6 +24,8 @@ class _Header:
     delimiter: str
     line: int
     cells: list[str]
+    continues_table: bool
+    """Whether the row just above is as wide, and is no mere title."""
 
     @property
     def is_padded(self) -> bool:
@@ -78,13 +80,16 @@ def _head(lines: Iterator[str]) -> list[str]:
 
 def _find_header(head: list[str], keys: Keys) -> _Header | None:
     """The first row that names a prompt column, or else the first that is as wide as most."""
-    prompt_names = {fold(keys.prompt)} if isinstance(keys.prompt, str) else set(PROMPT_NAMES)
-    known = prompt_names | {fold(name) for name in (*ANSWER_NAMES, str(keys.answer))}
+    prompt_names = {fold(keys.prompt)} if keys.prompt else set(PROMPT_NAMES)
+    known = prompt_names | {fold(name) for name in (*ANSWER_NAMES, keys.answer or "answer")}
     readings = [list(_candidates(head, delimiter)) for delimiter in _DELIMITERS]
 
     def evidence(header: _Header) -> tuple[int, int, int]:
         names = {fold(cell).strip('"') for cell in header.cells if len(cell) < 200}
-        return len(names & known) if names & prompt_names else 0, -header.line, len(names)
+        count = len(names & known) if names & prompt_names else 0
+        if count == 1 and header.continues_table and not keys.prompt:
+            count = 0  # a cell that happens to read "question"
+        return count, -header.line, len(names)
 
     best = max(itertools.chain(*readings), key=evidence, default=None)
     if best is None or evidence(best)[0]:
@@ -98,18 +103,20 @@ def _find_header(head: list[str], keys: Keys) -> _Header | None:
     rows = max(filter(None, readings), key=regularity)
     width = regularity(rows)[1]
     # A spreadsheet pads its title with empty cells to the width of the table.
-    titles_skipped = (row for row in rows if _filled(row) > 1 and len(row.cells) >= width)
+    titles_skipped = (row for row in rows if _filled(row.cells) > 1 and len(row.cells) >= width)
     return next(titles_skipped, rows[0]) if width > 1 else rows[0]
 
 
 def _candidates(head: list[str], delimiter: str) -> Iterator[_Header]:
     reader = csv.reader(head, delimiter=delimiter)
     line = 1
+    above: list[str] = []
     try:
         for cells in reader:
             if not _is_blank(cells):
-                yield _Header(delimiter, line, cells)
-            line = reader.line_num + 1
+                continues = len(above) == len(cells) and _filled(above) > 1
+                yield _Header(delimiter, line, cells, continues)
+            line, above = reader.line_num + 1, cells
     except csv.Error:
         return  # reading the rows reports it
 
@@ -149,8 +156,8 @@ def _column_names(cells: list[str], location: str) -> dict[int, str]:
     return names
 
 
-def _filled(header: _Header) -> int:
-    return sum(bool(cell.strip()) for cell in header.cells)
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _is_blank(cells: list[str]) -> bool:

@@ -32,9 +32,16 @@ def read_in_memory(data: Any, name: str, store: BlockStore) -> Table:
             batches = (batch for table in tables for batch in table.to_batches())
             return ArrowTable(name, data.data.schema, batches, store)
     elif hasattr(data, "__arrow_c_stream__"):
-        reader = pa.RecordBatchReader.from_stream(data)
+        try:
+            reader = pa.RecordBatchReader.from_stream(data)
+        except pa.ArrowInvalid as error:
+            raise DataError(
+                f"A {type(data).__name__} is a single column. Put it in a table, named 'prompt'."
+            ) from error
         return ArrowTable(name, reader.schema, reader, store)
     if isinstance(data, Mapping):
+        if "mix" in data:
+            raise DataError("A mix cannot be inside a list or another mix. Write one flat mix.")
         keys = [str(key) for key in data]
         raise DataError(
             f"A dataset that is a mapping must have the one key 'mix', not {keys[:10]}."

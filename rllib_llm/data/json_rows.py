@@ -27,15 +27,15 @@ def read_json(lines: Iterator[str], name: str, keys: Keys) -> tuple[str, Iterato
 
 
 def _wrapped_rows(document: dict[str, Any], keys: Keys) -> list[Any] | None:
-    """The list in a file such as {"version": 1, "data": [...]}, whose rows have the prompts."""
+    """The list in a file such as {"version": 1, "data": [...]}, or None if this is itself a row."""
     names = {fold(keys.prompt.split(".")[0])} if keys.prompt else set(PROMPT_NAMES)
     if names & set(map(fold, document)):
         return None
     lists = [
         value
-        for value in document.values()
+        for key, value in document.items()
         if isinstance(value, list) and value and isinstance(value[0], dict)
-        if names & set(map(fold, value[0]))
+        if key in ("data", "rows") or names & set(map(fold, value[0]))
     ]
     return lists[0] if len(lists) == 1 else None
 

@@ -10,7 +10,7 @@ from rllib_llm.user_code import is_reference
 
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 HUB_ID = re.compile(
-    r"(?P<repo>\w[\w-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?"
+    r"(?P<repo>\w[\w-]{0,95}/\w[\w.-]{0,95})(?:@(?P<revision>[^:]+))?"
     r"(?::(?P<config>[^:]*)(?::(?P<split>\w[\w.-]*))?)?"
 )
 # Any word, so that a misspelt suffix is a missing file too. Names such as "owner/v0.1" have none.
@@ -24,7 +24,7 @@ def is_uri(text: str) -> bool:
 def is_hub_id(text: str, base: Path) -> bool:
     """Whether it reads owner/name, and nothing suggests that a local path was meant."""
     match = HUB_ID.fullmatch(text)
-    if match is None or (base / text).exists():
+    if match is None or os.path.exists(base / text):  # noqa: PTH110 (Path's may raise)
         return False
     if match["revision"] is not None or match["config"] is not None:
         return not is_reference(text) or not match["repo"].endswith(".py")

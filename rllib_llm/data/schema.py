@@ -32,6 +32,11 @@ class Keys:
     answer: str | None = None
     prompt_required: bool = True
 
+    def __post_init__(self) -> None:
+        for setting, name in (("prompt_key", self.prompt), ("answer_key", self.answer)):
+            if name is not None and not isinstance(name, str):
+                raise DataError(f"{setting} is {name!r}. Give the name of a column, in quotes.")
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -102,8 +107,6 @@ def _recognise_prompt(table: Table, required: bool) -> Column | None:
 
 
 def _named(table: Table, name: str, setting: str) -> Column:
-    if not isinstance(name, str):
-        raise DataError(f"{setting} must be the name of a column, not {name!r}. {_listing(table)}")
     exact = (column for column in table.columns if ".".join(column) == name)
     if column := next(exact, None) or _find(table, name):
         return column

@@ -79,6 +79,7 @@ def test_sources_fall_back_to_the_name_of_the_part(stored):
     ("row", "keys", "expected"),
     [
         ({"text": "a", "n": 1}, {}, ["Set prompt_key", "Its columns are 'text', 'n'."]),
+        ({"1": "a"}, {"prompt_key": 1}, ["prompt_key is 1. Give the name of a column"]),
         ({"qustion": "a"}, {}, ["Did you mean 'qustion'?"]),
         ({"text": "a"}, {"prompt_key": "txt"}, ["Did you mean 'text'?", "columns are 'text'."]),
         (VERL, {"answer_key": "reward_model.truth"}, ["mean 'reward_model.ground_truth'?"]),

@@ -134,6 +134,9 @@ def test_datasets(tmp_path):
     [
         (None, "cannot be of type NoneType"),
         ([], "has no rows"),
+        (pd.Series(["a"]), "A Series is a single column"),
+        (["a" * 300 + "/b"], "Cannot open"),
+        ([lambda: {"mix": []}], "A mix cannot be inside a list"),
         ("", "path is empty"),
         ({"mixx": []}, "Did you mean 'mix'?"),
         (["What is 2 + 2?"], "A list of strings names files"),

@@ -103,6 +103,18 @@ def test_a_header_is_found_without_a_known_column(write):
     assert "'seed', 'size', 'goal'" in refusal(path)
 
 
+def test_a_cell_that_reads_question_is_not_taken_for_the_header(write):
+    path = write("a.csv", "text,kind\nWhy?,question\nSo.,statement\n")
+    assert "Its columns are 'text', 'kind'" in refusal(path)
+    assert len(load_prompts(path, prompt_required=False)) == 2
+    assert prompts_of(write("b.csv", "Sums, year 3\n\nquestion,kind\na,b\n")) == ["a"]
+
+
+def test_wrapped_rows_need_no_prompt(write):
+    path = write("a.json", '{"data": [{"seed": 1}, {"seed": 2}]}')
+    assert load_prompts(path, prompt_required=False)[1].columns == {"seed": 2}
+
+
 def test_one_column_may_hold_other_delimiters(write):
     assert prompts_of(write("a.csv", "prompt\na;b\nc|d\te\n")) == ["a;b", "c|d\te"]
 
