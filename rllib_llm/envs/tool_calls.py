@@ -1,4 +1,4 @@
-"""Reads tool calls out of a reply. They are only ever parsed as JSON."""
+"""Reads tool calls out of a reply. They are only ever parsed, never evaluated."""
 
 import json
 import re
@@ -9,6 +9,8 @@ _MARKER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
 _BARE_CALL = re.compile(r'\[?\s*\{\s*("type":\s*"function",\s*)?"name"\s*:')
 _ARGUMENTS_KEY = re.compile(r'"(parameters|arguments)"\s*:')
 _MISTRAL_NAME = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]")
+_XML_CALL = re.compile(r"<function=([\w.-]+)>(.*?)</function>", re.DOTALL)
+_XML_ARGUMENT = re.compile(r"<parameter=([\w.-]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _SEPARATORS = re.compile(r"[\s;,]*")
 _EXAMPLE = '{"name": "...", "arguments": {...}}'
 _DECODER = json.JSONDecoder(strict=False)  # models write code with raw newlines into strings
@@ -23,7 +25,7 @@ class ToolCall:
 
 
 def parse_tool_calls(reply: str) -> list[ToolCall]:
-    """Knows `<tool_call>` JSON (Hermes, Qwen, SmolLM2), Llama 3's JSON and Mistral's two forms."""
+    """Knows `<tool_call>` with JSON or Qwen's XML inside, Llama 3's JSON and Mistral's forms."""
     # A call that the model only thinks about is not made.
     text = reply.rpartition("</think>")[2].partition("<think>")[0].strip()
     is_bare = _BARE_CALL.match(text) and _ARGUMENTS_KEY.search(text)
@@ -44,6 +46,8 @@ def _read_block(text: str, position: int) -> tuple[list[ToolCall], int]:
         position = _skip_separators(text, position)
         if calls and not text.startswith("{", position):
             return calls, position
+        if tagged := _XML_CALL.match(text, position):
+            return [ToolCall(tagged[1], dict(_XML_ARGUMENT.findall(tagged[2])))], tagged.end()
         named = _MISTRAL_NAME.match(text, position)
         try:
             value, position = _DECODER.raw_decode(text, named.end() if named else position)

@@ -1,7 +1,9 @@
 """Describes a Python function to the model, and checks the arguments that the model gives it."""
 
+import contextlib
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -62,12 +64,25 @@ class Tool:
         import pydantic
 
         try:
-            checked = self._model.model_validate(given)
+            checked = self._validate(given)
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ValueError(f"Bad arguments for {self.name}. {'; '.join(problems)}.") from None
         fields = self._model.model_fields
         return {str(fields[key].alias): getattr(checked, key) for key in checked.model_fields_set}
+
+    def _validate(self, given: dict[str, Any]) -> Any:
+        """In XML calls every value is text, so a refused one gets a second try as JSON."""
+        import pydantic
+
+        try:
+            return self._model.model_validate(given)
+        except pydantic.ValidationError as error:
+            decoded = dict(given)
+            for name in {str(problem["loc"][0]) for problem in error.errors()} & given.keys():
+                with contextlib.suppress(ValueError, TypeError, RecursionError):
+                    decoded[name] = json.loads(given[name])
+        return self._model.model_validate(decoded)
 
     def _parameters(self) -> dict[str, inspect.Parameter]:
         parameters = list(inspect.signature(self.function, eval_str=True).parameters.values())

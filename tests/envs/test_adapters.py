@@ -30,6 +30,11 @@ def test_reasoning_gym_poses_the_seeds_problem_and_scores_it():
     assert session.step("<answer>-1</answer>").reward == 0
 
 
+def test_a_task_that_uses_the_global_generator_follows_the_seed_too():
+    make_env = adapter("reasoning_gym", task="list_functions")
+    assert all(opening(make_env, seed) == opening(make_env, seed) for seed in range(20))
+
+
 def test_reasoning_gym_runs_no_answer_as_code_unless_allowed(capsys):
     with pytest.raises(ConfigError, match=r"n_queens by running.*allow_code_execution"):
         adapter("reasoning_gym", task="n_queens")

@@ -85,6 +85,17 @@ def test_what_goes_wrong_is_an_observation(reply, message):
         assert message in results(env, reply)[-1]
 
 
+def test_values_in_an_xml_call_take_the_annotated_types():
+    def repeat(text: str, times: int, extra: list[int]):
+        return [text * times, extra]
+
+    values = {"text": "[1]", "times": "2", "extra": "[1]"}
+    body = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
+    with episode([repeat]) as env:
+        reply = f"<tool_call>\n<function=repeat>\n{body}</function>\n</tool_call>"
+        assert results(env, reply) == ['["[1][1]", [1]]']
+
+
 def test_a_tool_over_its_limit_is_stopped_and_the_episode_goes_on():
     stopped, release = [], threading.Event()
 

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import random
 import re
 from typing import Any
 
 from rllib_llm.envs.adapters import import_extra
+from rllib_llm.envs.adapters.global_random import as_global_generator
 from rllib_llm.envs.text_env import StepResult, TextEnv
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
 from rllib_llm.rewards.replies import final_reply
@@ -48,8 +50,10 @@ class ReasoningGymEnv(TextEnv):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._problems = self._create(seed=int(self.np_random.integers(2**31)))
-        self._entry = self._problems[0]
+        problem_seed = int(self.np_random.integers(2**31))
+        with as_global_generator(random.Random(problem_seed)):  # a few tasks ignore their own
+            self._problems = self._create(problem_seed)
+            self._entry = self._problems[0]
         instructions = self._library.utils.SYSTEM_PROMPTS["default"]
         return [
             {"role": "system", "content": instructions},
@@ -67,7 +71,7 @@ class ReasoningGymEnv(TextEnv):
     def _create(self, seed: int) -> Any:
         try:
             return self._library.create_dataset(self._task, seed=seed, size=1, **self._task_config)
-        except (TypeError, ValueError, AssertionError) as error:
+        except (TypeError, ValueError, AssertionError, AttributeError) as error:
             settings = inspect.signature(self._library.factory.DATASETS[self._task][1]).parameters
             raise ConfigError(
                 f"env_config does not fit the task {self._task}: {first_line(error)}. It takes: "

@@ -1,17 +1,13 @@
 """TextArena's one-player games."""
 
-import contextlib
 import random
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from rllib_llm.envs.adapters import import_extra
+from rllib_llm.envs.adapters.global_random import as_global_generator
 from rllib_llm.envs.text_env import StepResult, TextEnv
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
 from rllib_llm.rewards.replies import final_reply
-
-_GLOBAL_RANDOM_LOCK = threading.Lock()
 
 
 class TextArenaEnv(TextEnv):
@@ -37,7 +33,7 @@ class TextArenaEnv(TextEnv):
         game_seed = int(self.np_random.integers(2**31))
         self._random.seed(game_seed)
         try:
-            with self._own_random_state():
+            with as_global_generator(self._random):
                 self._game = self._library.make(self._name, **self._game_config)
                 self._game.reset(num_players=1, seed=game_seed)
         except (TypeError, ValueError, AssertionError, ImportError, LookupError) as error:
@@ -48,7 +44,7 @@ class TextArenaEnv(TextEnv):
         return self._news(), {}
 
     def step(self, action: str) -> StepResult:
-        with self._own_random_state():
+        with as_global_generator(self._random):
             # Games take the first move in brackets, which must not be one from the reasoning.
             done, _ = self._game.step(final_reply(action))
         if not done:
@@ -61,15 +57,3 @@ class TextArenaEnv(TextEnv):
         echo = self._library.ObservationType.PLAYER_ACTION
         observed = self._game.state.get_current_player_observation()
         return "\n".join(text for _, text, kind in observed if kind is not echo)
-
-    @contextlib.contextmanager
-    def _own_random_state(self) -> Iterator[None]:
-        """Games seed and use the global generator, which episodes in other threads would share."""
-        with _GLOBAL_RANDOM_LOCK:
-            outside = random.getstate()
-            random.setstate(self._random.getstate())
-            try:
-                yield
-            finally:
-                self._random.setstate(random.getstate())
-                random.setstate(outside)
