@@ -1,0 +1,84 @@
+"""Builds a policy from a model on disk or on the hub."""
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rllib_llm.errors import ModelError, first_line
+from rllib_llm.modeling.policy import Policy
+from rllib_llm.modeling.probe import head_is_separable, switch_to_tree_attention
+from rllib_llm.modeling.source import ModelSpec
+
+
+def load_policy(spec: ModelSpec, *, trainable: bool = True) -> Policy:
+    """On the CPU, with dropout off. What is trained stays in fp32, so that small updates count."""
+    model = load_model(spec.model_id)
+    separable = head_is_separable(model)
+    if not spec.prefix_tree:
+        plain_reason: str | None = "prefix_tree is off"
+    elif not separable:
+        plain_reason = "its output head cannot be run apart"
+    else:
+        plain_reason = switch_to_tree_attention(model)
+    if spec.has_value_head and not separable:
+        raise ModelError(
+            f"A value head needs hidden states, which {spec.model_id!r} does not expose in the "
+            "usual way. Use an algorithm without a critic, such as GRPO."
+        )
+    if spec.precision == "bf16" and (spec.uses_lora or not trainable):
+        for parameter in model.parameters():  # not the buffers: rotary frequencies need fp32
+            parameter.data = parameter.data.bfloat16()
+    if spec.uses_lora:
+        add_lora(model, spec)
+    if spec.activation_checkpointing and trainable:
+        for layer in decoder_layers(model):
+            # transformers' own switch works only in training mode, which also turns dropout on.
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    return Policy(model, spec, separable, plain_reason).eval()
+
+
+def load_model(model_id: str) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
+        # The default attention silently leaves the soft cap out.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            model_id,
+            dtype=torch.float32,
+            attn_implementation="eager" if capped else None,
+            trust_remote_code=False,
+        )
+    except Exception as error:  # the hub client, safetensors and torch each have their own kinds
+        raise ModelError(f"Cannot load the weights of {model_id!r}: {first_line(error)}") from error
+
+
+def add_lora(model: Any, spec: ModelSpec) -> Any:
+    """Changes `model` in place, and returns peft's wrapper around it."""
+    import peft  # takes seconds, which only LoRA runs should pay
+
+    try:
+        if spec.lora_adapter:
+            return peft.PeftModel.from_pretrained(model, spec.lora_adapter, is_trainable=True)
+        targets = spec.lora_target_modules
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=spec.lora_rank,
+            lora_alpha=spec.lora_alpha or 2 * spec.lora_rank,
+            target_modules=targets if isinstance(targets, str) else list(targets),
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(spec.seed)
+            return peft.get_peft_model(model, config)
+    except (ValueError, RuntimeError, OSError) as error:
+        raise ModelError(
+            f"Cannot put LoRA on {spec.model_id!r}: {first_line(error)} "
+            "Check lora_adapter and lora_target_modules."
+        ) from error
+
+
+def decoder_layers(model: Any) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

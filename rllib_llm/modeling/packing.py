@@ -1,0 +1,87 @@
+"""Turns token sequences into model inputs: a prefix tree, or the plain padded rectangle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rllib_llm.modeling.prefix_tree import Ids, PrefixTree, common_prefix_length, sort_key
+from rllib_llm.modeling.tree_attention import TreeAttention
+from rllib_llm.trajectory import TokenSequence
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    model_inputs: dict[str, Any]
+    predictors: Ids
+    """For each sampled token in turn, the flat input position whose output predicts it."""
+    targets: Ids
+    num_tokens: int
+    num_attention_pairs: int
+
+
+def input_ids_of(sequence: TokenSequence) -> Ids:
+    """Nothing is predicted from the last sampled token, or from what follows it."""
+    return sequence.token_ids[: np.flatnonzero(sequence.loss_mask)[-1]]
+
+
+def split_by_budget(sequences: Sequence[Ids], budget: int, as_tree: bool) -> list[list[int]]:
+    """Indices per micro-batch. Only a micro-batch of one sequence may exceed the budget."""
+    key = sort_key if as_tree else len
+    batches: list[list[int]] = []
+    size = 0
+    for index in sorted(range(len(sequences)), key=lambda i: key(sequences[i])):
+        sequence = sequences[index]
+        if batches and as_tree:
+            size += len(sequence) - common_prefix_length(sequences[batches[-1][-1]], sequence)
+        elif batches:
+            size = len(sequence) * (len(batches[-1]) + 1)
+        if batches and size <= budget:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+            size = len(sequence)
+    return batches
+
+
+def pack(sequences: Sequence[TokenSequence], device: torch.device, as_tree: bool) -> PackedBatch:
+    inputs = [input_ids_of(sequence) for sequence in sequences]
+    if as_tree:
+        tree = PrefixTree.of(inputs)
+        paths, positions = tree.paths, tree.positions
+        model_inputs = tree_inputs(tree.token_ids, positions, TreeAttention(tree, device), device)
+    else:
+        lengths = np.array([len(ids) for ids in inputs])
+        width = lengths.max()
+        real = np.arange(width) < lengths[:, None]
+        padded = np.zeros(real.shape, np.int64)
+        padded[real] = np.concatenate(inputs)
+        paths = list(np.arange(padded.size).reshape(padded.shape))
+        positions = np.tile(np.arange(width), len(inputs))
+        model_inputs = {
+            "input_ids": torch.from_numpy(padded).to(device),
+            "attention_mask": torch.from_numpy(real).long().to(device),
+        }
+    predictors = [
+        path[np.flatnonzero(sequence.loss_mask) - 1]
+        for path, sequence in zip(paths, sequences, strict=True)
+    ]
+    return PackedBatch(
+        model_inputs,
+        predictors=np.concatenate(predictors),
+        targets=np.concatenate([s.token_ids[s.loss_mask] for s in sequences]),
+        num_tokens=len(positions),
+        num_attention_pairs=int((positions + 1).sum()),
+    )
+
+
+def tree_inputs(
+    token_ids: Ids, positions: Ids, attention: object, device: torch.device
+) -> dict[str, Any]:
+    return {
+        "input_ids": torch.from_numpy(token_ids).to(device)[None],
+        "position_ids": torch.from_numpy(positions).to(device)[None],
+        "tree_attention": attention,
+    }

@@ -1,0 +1,78 @@
+"""A causal language model, with what sampling and training need of it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rllib_llm.modeling.head import apply_head
+from rllib_llm.modeling.logprobs import chunked_logprobs
+from rllib_llm.modeling.packing import PackedBatch, pack
+from rllib_llm.modeling.source import ModelSpec
+from rllib_llm.trajectory import TokenSequence
+
+
+class TokenOutputs(NamedTuple):
+    """One value per sampled token, sequence after sequence."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor | None
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, spec: ModelSpec, separable_head: bool, plain_reason: str | None):
+        super().__init__()
+        self.model = model
+        self.spec = spec
+        self.plain_reason = plain_reason
+        """Why the prefix tree is not used, or None if it is."""
+        self._separable_head = separable_head
+        self.value_head: nn.Linear | None = None
+        if spec.has_value_head:
+            self.value_head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
+            nn.init.zeros_(self.value_head.weight)
+            nn.init.zeros_(self.value_head.bias)
+
+    @property
+    def uses_tree(self) -> bool:
+        return self.plain_reason is None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def trainable_weights(self) -> dict[str, nn.Parameter]:
+        """All that a checkpoint or a sampler needs on top of the spec. Tied weights appear once."""
+        return {name: p for name, p in self.named_parameters() if p.requires_grad}
+
+    def autocast(self) -> torch.autocast:
+        enabled = self.spec.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+
+    def pack(self, sequences: Sequence[TokenSequence]) -> PackedBatch:
+        return pack(sequences, self.device, self.uses_tree)
+
+    def features(self, model_inputs: dict[str, Any]) -> Tensor:
+        """One row per input position, for `logits` to finish."""
+        module = self.model.get_decoder() if self._separable_head else self.model
+        features: Tensor = module(**model_inputs, use_cache=False)[0]
+        return features.flatten(0, 1)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return apply_head(self.model, features) if self._separable_head else features
+
+    def forward(self, batch: PackedBatch, temperature: float) -> TokenOutputs:
+        vocabulary_size = self.model.config.get_text_config().vocab_size
+        with self.autocast():
+            features = self.features(batch.model_inputs)
+            logprobs, entropy = chunked_logprobs(
+                self.logits, features, batch.predictors, batch.targets, vocabulary_size, temperature
+            )
+        if self.value_head is None:
+            return TokenOutputs(logprobs, entropy, None)
+        states = features[torch.from_numpy(batch.predictors).to(features.device)].float()
+        # Normalised, so that one vf_lr suits models whose activations differ in scale.
+        values = self.value_head(nn.functional.layer_norm(states, states.shape[-1:]))
+        return TokenOutputs(logprobs, entropy, values.squeeze(-1))

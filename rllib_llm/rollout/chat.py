@@ -1,0 +1,109 @@
+"""The one place where text becomes tokens, and tokens become text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rllib_llm.errors import DataError, first_line
+from rllib_llm.modeling.prefix_tree import Ids
+from rllib_llm.modeling.source import ModelSource
+from rllib_llm.trajectory import Message
+
+# For a base model: the prompt as it is, then each reply, with a line break before an observation.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if not loop.first and message.role != 'assistant' %}{{ '\\n' }}{% endif %}"
+    "{{ message.content }}{% endfor %}"
+)
+_OPEN_THINK_BLOCK = re.compile(r"<think>\s*\Z")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the model is about to continue."""
+
+    text: str
+    token_ids: Ids
+
+
+class ChatFormat:
+    def __init__(
+        self,
+        source: ModelSource,
+        *,
+        system_prompt: str | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        stop_strings: Sequence[str] = (),
+    ):
+        self._tokenizer = tokenizer = source.tokenizer
+        self._vocabulary_size = len(tokenizer)
+        self._eos_ids = source.eos_ids
+        self._system_prompt = system_prompt
+        self._template_kwargs = dict(chat_template_kwargs or {})
+        self._stop_strings = tuple(stop_strings)
+        # A token is at least one byte, so this many always cover a stop string.
+        self._stop_window = max((len(stop.encode()) + 1 for stop in stop_strings), default=0)
+        self._template = chat_template
+        if not chat_template and not tokenizer.chat_template:
+            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+            self._template = ("{{ bos_token }}" if adds_bos else "") + PLAIN_TEMPLATE
+
+    def with_system_prompt(self, messages: list[Message]) -> list[Message]:
+        if self._system_prompt is None or messages[0]["role"] == "system":
+            return list(messages)
+        return [{"role": "system", "content": self._system_prompt}, *messages]
+
+    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+        prefilled = messages[-1]["role"] == "assistant"
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=self._template,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                tokenize=False,
+                **self._template_kwargs,
+            )
+        except Exception as error:  # a template can raise anything
+            raise DataError(f"The chat template rejects it: {first_line(error)}") from error
+        return text
+
+    def encode(self, text: str) -> Context:
+        # The template has written whatever special tokens belong here, BOS included.
+        token_ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return Context(text, np.array(token_ids, np.int64))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        known = [i for i in token_ids if i < self._vocabulary_size]  # heads are often wider
+        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
+
+    def ends_turn(self, sampled: list[int]) -> bool:
+        if sampled[-1] in self._eos_ids:
+            return True
+        if not self._stop_strings:
+            return False
+        tail = self.decode(sampled[-self._stop_window :])
+        return any(stop in tail for stop in self._stop_strings)
+
+    def reply_text(self, context: Context, sampled: list[int]) -> str:
+        """With special tokens, and with the think tag if the template opened it; without EOS."""
+        opened = _OPEN_THINK_BLOCK.search(context.text[-32:])
+        return (opened.group() if opened else "") + self.decode(self._without_eos(sampled))
+
+    def extend(self, context: Context, sampled: list[int], text: str) -> Context | None:
+        """The context for `text` with the sampled ids kept, or None if `text` rewrites the past."""
+        past = context.text + self.decode(self._without_eos(sampled))
+        if not text.startswith(past):
+            return None
+        added = self.encode(text[len(past) :]).token_ids
+        if sampled[-1] in self._eos_ids and added[:1].tolist() == sampled[-1:]:
+            added = added[1:]
+        return Context(text, np.concatenate([context.token_ids, sampled, added]))
+
+    def _without_eos(self, sampled: list[int]) -> list[int]:
+        return sampled[:-1] if sampled[-1] in self._eos_ids else sampled

@@ -1,0 +1,94 @@
+"""One episode's messages and tokens, turn by turn."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rllib_llm.envs.session import Opening, Step
+from rllib_llm.errors import DataError
+from rllib_llm.rollout.chat import ChatFormat, Context
+from rllib_llm.rollout.engine import Request
+from rllib_llm.seeds import derive_seed
+from rllib_llm.trajectory import Episode, TokenSequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_prompt_tokens: int
+    max_response_tokens: int
+    max_episode_tokens: int
+    max_turns: int
+
+
+class Conversation:
+    """`open`, then `reply` and `observe` in turn, until `observe` returns no request."""
+
+    def __init__(self, episode: Episode, seed: int, chat: ChatFormat, limits: Limits):
+        self.episode = episode
+        self._seed = seed
+        self._chat = chat
+        self._limits = limits
+
+    def open(self, opening: Opening, contexts: dict[str, Context]) -> Request:
+        """`contexts` is shared within a group, whose prompt is then tokenised once."""
+        self._tools = opening.tools
+        self.episode.messages = self._chat.with_system_prompt(opening.messages)
+        self.episode.num_prompt_messages = len(self.episode.messages)
+        text = self.episode.prompt_text = self._chat.render(self.episode.messages, self._tools)
+        if text not in contexts:
+            contexts[text] = self._chat.encode(text)
+        length = len(contexts[text].token_ids)
+        if not 0 < length <= self._limits.max_prompt_tokens:
+            raise DataError(
+                f"The prompt has {length} tokens; it needs from 1 to max_prompt_tokens, "
+                f"which is {self._limits.max_prompt_tokens}."
+            )
+        return self._request(contexts[text], extends_last=False)
+
+    def reply(self, request: Request) -> str:
+        """Records a finished request, and returns the action for the environment."""
+        episode, self._last = self.episode, request
+        token_ids = np.concatenate([request.context, request.token_ids])
+        loss_mask = np.arange(len(token_ids)) >= len(request.context)
+        logprobs = np.array(request.logprobs, np.float32)
+        if self._extends_last:
+            earlier = episode.sequences.pop()
+            loss_mask[: len(earlier.loss_mask)] = earlier.loss_mask
+            logprobs = np.concatenate([earlier.logprobs, logprobs])
+        episode.sequences.append(TokenSequence(token_ids, loss_mask, logprobs))
+        episode.turn_lengths.append(len(request.token_ids))
+        text = self._chat.reply_text(self._context, request.token_ids)
+        episode.messages.append({"role": "assistant", "content": text})
+        return text
+
+    def observe(self, step: Step) -> Request | None:
+        """An observation that the model will never answer is left out of the messages."""
+        episode = self.episode
+        episode.turn_rewards.append(step.reward)
+        if not self._last.stopped:
+            episode.finish_reason = "length"
+        elif step.done and not step.truncated:
+            episode.finish_reason = "stop"
+        elif step.truncated or len(episode.turn_lengths) >= self._limits.max_turns:
+            episode.finish_reason = "max_turns"
+        else:
+            text = self._chat.render(episode.messages + step.messages, self._tools)
+            extended = self._chat.extend(self._context, self._last.token_ids, text)
+            context = extended or self._chat.encode(text)
+            if len(context.token_ids) < self._limits.max_episode_tokens:
+                episode.messages += step.messages
+                return self._request(context, extends_last=extended is not None)
+            episode.finish_reason = "length"
+        return None
+
+    def _request(self, context: Context, extends_last: bool) -> Request:
+        self._context, self._extends_last = context, extends_last
+        turn = len(self.episode.turn_lengths)
+        room = self._limits.max_episode_tokens - len(context.token_ids)
+        return Request(
+            context.token_ids,
+            max_tokens=min(self._limits.max_response_tokens, room),
+            seed=derive_seed(self._seed, self.episode.sample_index, turn),
+            ends_turn=self._chat.ends_turn,
+            may_continue=turn + 1 < self._limits.max_turns,
+        )

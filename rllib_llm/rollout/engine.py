@@ -1,0 +1,50 @@
+"""What the rollout loop needs of a generation engine: ids in, ids and log-probs out."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rllib_llm.modeling.prefix_tree import Ids
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 is greedy; log-probs are then those of temperature 1."""
+    top_p: float = 1.0
+
+
+@dataclass(eq=False)
+class Request:
+    """One turn. The engine fills in the last three fields."""
+
+    context: Ids
+    max_tokens: int
+    seed: int
+    ends_turn: Callable[[list[int]], bool]
+    """Whether the tokens sampled so far make a whole reply."""
+    may_continue: bool = False
+    """Whether a later request may extend this one, which makes its cache worth keeping."""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False
+
+    def append(self, token_id: int, logprob: float) -> None:
+        self.token_ids.append(token_id)
+        self.logprobs.append(logprob)
+        self.stopped = self.ends_turn(self.token_ids)
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped or len(self.token_ids) >= self.max_tokens
+
+
+class Engine(Protocol):
+    def session(self, sampling: Sampling) -> AbstractContextManager[None]:
+        """Weights do not change within a session, and no request outlives it."""
+
+    def submit(self, request: Request) -> None: ...
+
+    def step(self) -> list[Request]:
+        """Does a little work on what was submitted, and returns the requests that finished."""

@@ -1,0 +1,92 @@
+"""The rollout files: one Parquet row per token sequence."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rllib_llm.storage import Folder
+from rllib_llm.trajectory import Group
+
+SCHEMA = pa.schema(
+    {
+        "iteration": pa.int64(),
+        "group_id": pa.int64(),
+        "episode_id": pa.string(),
+        "prompt": pa.string(),
+        "completion": pa.string(),
+        "token_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.bool_()),
+        "logprobs": pa.list_(pa.float32()),
+        "score": pa.float64(),
+        "advantage": pa.float64(),
+        "finish_reason": pa.string(),
+        "weight_version": pa.int64(),
+        "row_index": pa.int64(),
+        "row_location": pa.string(),
+        "source": pa.string(),
+        "messages": pa.string(),
+        "reward_parts": pa.string(),
+        "reward_logs": pa.string(),
+        "turn_rewards": pa.list_(pa.float64()),
+        "error": pa.string(),
+    },
+    metadata={"rllib_llm_format_version": "1"},
+)
+
+EpisodeKey = tuple[int, int]
+
+
+def file_name(iteration: int) -> str:
+    return f"iteration_{iteration:06d}.parquet"
+
+
+def write_rollouts(
+    folder: Folder, iteration: int, groups: Sequence[Group], advantages: Mapping[EpisodeKey, float]
+) -> None:
+    """`advantages` is by group id and sample index, for the episodes that were trained on."""
+    rows = [row for group in groups for row in _rows(group, iteration, advantages)]
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), sink, compression="zstd")
+    folder.write(file_name(iteration), sink.getvalue())
+
+
+def read_rollouts(folder: Folder, name: str) -> list[dict[str, Any]]:
+    return list(pq.read_table(pa.BufferReader(folder.read(name))).to_pylist())
+
+
+def _rows(
+    group: Group, iteration: int, advantages: Mapping[EpisodeKey, float]
+) -> Iterator[dict[str, Any]]:
+    for episode in group.episodes:
+        grade = episode.grade
+        error = episode.env_error or (grade.error if grade else None)
+        shared = {
+            "iteration": iteration,
+            "group_id": group.group_id,
+            "episode_id": f"{group.group_id}-{episode.sample_index}",
+            "prompt": _valid_utf8(episode.prompt_text),
+            "completion": "\n".join(episode.replies),
+            "score": episode.score,
+            "advantage": advantages.get((group.group_id, episode.sample_index)),
+            "finish_reason": episode.finish_reason,
+            "weight_version": episode.weight_version,
+            "row_index": group.row.index,
+            "row_location": _valid_utf8(group.row.location),
+            "source": group.row.source,
+            "messages": json.dumps(episode.messages, default=str),
+            "reward_parts": json.dumps(grade.parts if grade else {}),
+            "reward_logs": json.dumps(grade.logged if grade else {}, default=str),
+            "turn_rewards": episode.turn_rewards,
+            "error": error and _valid_utf8(error),
+        }
+        for sequence in episode.sequences:
+            yield shared | vars(sequence)
+        if not episode.sequences:  # it failed before its first turn, which the file should show
+            yield shared | {"token_ids": [], "loss_mask": [], "logprobs": []}
+
+
+def _valid_utf8(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,185 @@
+"""The rollout loop: environments, generation and grading, each episode at its own pace."""
+
+import functools
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+
+from rllib_llm.envs.session import EnvSession
+from rllib_llm.errors import EnvError, UserError
+from rllib_llm.rewards.grader import Grader, Submission
+from rllib_llm.rollout.chat import ChatFormat, Context
+from rllib_llm.rollout.conversation import Conversation, Limits
+from rllib_llm.rollout.engine import Engine, Request, Sampling
+from rllib_llm.rollout.env_calls import EnvThread, PendingCalls
+from rllib_llm.trajectory import Episode, Grade, Group, Row
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    group_id: int
+    row: Row
+    size: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """How episodes are played and judged."""
+
+    make_env: Callable[[], gymnasium.Env]
+    chat: ChatFormat
+    limits: Limits
+    grader_for: Callable[[Row], Grader | None]
+    env_is_instant: bool = False
+    """Whether to call the environment directly, with no thread and no time limit."""
+    env_timeout_s: float | None = None
+    max_observation_chars: int = 10_000
+    max_concurrent_episodes: int = 1024
+
+
+@dataclass
+class _LiveGroup:
+    group: Group
+    unfinished: int
+    contexts: dict[str, Context] = field(default_factory=dict)
+
+
+@dataclass
+class _LiveEpisode:
+    owner: _LiveGroup
+    conversation: Conversation
+    env: EnvSession
+    thread: EnvThread
+
+
+class Rollout:
+    """One batch of groups, played with one version of the weights."""
+
+    def __init__(self, engine: Engine, task: Task, weight_version: int = 0):
+        self._engine = engine
+        self._task = task
+        self._weight_version = weight_version
+        self._env_calls = PendingCalls(task.env_timeout_s)
+        self._generating: dict[Request, _LiveEpisode] = {}
+        self._live: dict[int, _LiveEpisode] = {}
+        self._gradings: list[tuple[list[Episode], Future[list[Grade]]]] = []
+        self._num_ended = 0
+
+    def run(
+        self,
+        requests: Sequence[GroupRequest],
+        sampling: Sampling,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> list[Group]:
+        waiting, groups = deque(requests), []
+        total = sum(request.size for request in requests)
+        try:
+            with self._engine.session(sampling):
+                while waiting or self._live or self._env_calls:
+                    while waiting and len(self._live) < self._task.max_concurrent_episodes:
+                        groups.append(self._start(waiting.popleft()))
+                    self._env_calls.deliver(block=not self._generating)
+                    for request in self._engine.step():
+                        self._act(self._generating.pop(request), request)
+                    on_progress(self._num_ended, total)
+        finally:
+            for live in list(self._live.values()):
+                self._close(live)
+        for episodes, grading in self._gradings:
+            for episode, grade in zip(episodes, grading.result(), strict=True):
+                episode.grade = grade
+        return groups
+
+    def _start(self, request: GroupRequest) -> Group:
+        task = self._task
+        episodes = [Episode(i, weight_version=self._weight_version) for i in range(request.size)]
+        owner = _LiveGroup(Group(request.group_id, request.row, episodes), request.size)
+        for episode in episodes:
+            env = EnvSession(
+                task.make_env,
+                request.row,
+                request.seed % 2**32,  # numpy's legacy generator takes no more
+                max_observation_chars=task.max_observation_chars,
+            )
+            conversation = Conversation(episode, request.seed, task.chat, task.limits)
+            live = _LiveEpisode(owner, conversation, env, EnvThread(task.env_is_instant))
+            self._live[id(live)] = live
+            self._call(
+                live, env.reset, functools.partial(conversation.open, contexts=owner.contexts)
+            )
+        return owner.group
+
+    def _act(self, live: _LiveEpisode, request: Request) -> None:
+        reply = live.conversation.reply(request)
+        self._call(live, functools.partial(live.env.step, reply), live.conversation.observe)
+
+    def _call(
+        self, live: _LiveEpisode, call: Callable[[], Any], advance: Callable[[Any], Request | None]
+    ) -> None:
+        def then(future: Future[Any] | None) -> None:
+            request = self._advance(live.conversation.episode, future, advance)
+            if request is None:
+                self._end(live)
+            else:
+                self._generating[request] = live
+                self._engine.submit(request)
+
+        self._env_calls.add(live.thread.call(call), then)
+
+    def _advance(
+        self, episode: Episode, future: Future[Any] | None, advance: Callable[[Any], Request | None]
+    ) -> Request | None:
+        if future is None:
+            episode.finish_reason = "timeout"
+            episode.env_error = f"No answer within env_timeout_s ({self._task.env_timeout_s} s)."
+            return None
+        try:
+            return advance(future.result())
+        except EnvError:
+            raise  # a broken contract would fail every episode alike
+        except (Exception, SystemExit) as error:
+            episode.finish_reason = "error"
+            episode.env_error = (
+                str(error) if isinstance(error, UserError) else traceback.format_exc()
+            )
+            return None
+
+    def _end(self, live: _LiveEpisode) -> None:
+        closing = self._close(live)
+        if live.conversation.episode.finish_reason != "timeout":
+            self._env_calls.add(closing, lambda future: None)
+        self._num_ended += 1
+        live.owner.unfinished -= 1
+        if not live.owner.unfinished:
+            self._grade(live.owner.group)
+
+    def _close(self, live: _LiveEpisode) -> Future[Any]:
+        del self._live[id(live)]
+        closing = live.thread.call(live.env.close)
+        live.thread.stop()
+        return closing
+
+    def _grade(self, group: Group) -> None:
+        grader = self._task.grader_for(group.row)
+        episodes = [episode for episode in group.episodes if episode.env_error is None]
+        if grader is None or not episodes:
+            return
+        submissions = [
+            Submission(
+                group.row,
+                prompt=episode.messages[: episode.num_prompt_messages],
+                completion=episode.messages[episode.num_prompt_messages :],
+                completion_ids=[
+                    token for s in episode.sequences for token in s.token_ids[s.loss_mask].tolist()
+                ],
+                iteration=self._weight_version,
+            )
+            for episode in episodes
+        ]
+        self._gradings.append((episodes, grader.submit(submissions)))

@@ -1,0 +1,75 @@
+"""A folder on any pyarrow filesystem."""
+
+import os
+import posixpath
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.fs
+
+Location = str | os.PathLike[str]
+
+
+def is_uri(location: Location) -> bool:
+    return "://" in str(location)
+
+
+@dataclass(frozen=True)
+class Folder:
+    filesystem: pyarrow.fs.FileSystem
+    path: str
+
+    @classmethod
+    def at(cls, location: Location, filesystem: pyarrow.fs.FileSystem | None = None) -> "Folder":
+        if filesystem is None and is_uri(location):
+            return cls(*pyarrow.fs.FileSystem.from_uri(str(location)))
+        if filesystem is None or isinstance(filesystem, pyarrow.fs.LocalFileSystem):
+            return cls(pyarrow.fs.LocalFileSystem(), str(Path(location).expanduser().absolute()))
+        return cls(filesystem, str(location))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.filesystem, self.path_of(name))
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else f"{self.filesystem.type_name}://{self.path}"
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, pyarrow.fs.LocalFileSystem)
+
+    def path_of(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    def has(self, name: str) -> bool:
+        return bool(
+            self.filesystem.get_file_info(self.path_of(name)).type != pyarrow.fs.FileType.NotFound
+        )
+
+    def names(self) -> list[str]:
+        entries = self.filesystem.get_file_info(
+            pyarrow.fs.FileSelector(self.path, allow_not_found=True)
+        )
+        return sorted(entry.base_name for entry in entries)
+
+    def read(self, name: str) -> bytes:
+        with self.filesystem.open_input_stream(self.path_of(name), compression=None) as stream:
+            return bytes(stream.read())
+
+    def write(self, name: str, content: bytes | pa.Buffer) -> None:
+        """A reader sees the whole file or none of it, as on an object store."""
+        if not self.is_local:
+            self.filesystem.create_dir(self.path)
+            with self.filesystem.open_output_stream(self.path_of(name), compression=None) as stream:
+                stream.write(content)
+            return
+        Path(self.path).mkdir(parents=True, exist_ok=True)
+        partial = Path(self.path_of(f".{name}.partial"))
+        try:
+            partial.write_bytes(content)
+            partial.replace(self.path_of(name))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def delete(self, name: str) -> None:
+        self.filesystem.delete_file(self.path_of(name))

@@ -1,0 +1,109 @@
+"""The whole loss of a micro-batch: policy loss, KL, entropy bonus and value loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rllib_llm.errors import ConfigError
+from rllib_llm.modeling.policy import TokenOutputs
+from rllib_llm.training.losses import (
+    MAX_LOG_RATIO,
+    POLICY_LOSSES,
+    LossInputs,
+    LossOutputs,
+    PolicyLoss,
+    clipped,
+    kl_penalty,
+    value_loss,
+)
+from rllib_llm.training.samples import Sample, gather
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The fields are the config keys of the same names, with nothing left to derive."""
+
+    policy_loss: PolicyLoss = clipped
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    clip_dual: float | None = None
+    kl_coeff: float = 0.0
+    """In the loss: 0 where the penalty is in the reward."""
+    kl_estimator: str = "k3"
+    entropy_coeff: float = 0.0
+    importance_cap: float | None = None
+    vf_loss_coeff: float = 0.0
+    vf_clip_param: float | None = None
+    temperature: float = 1.0
+
+    def has_gradient(self, sample: Sample) -> bool:
+        if self.kl_coeff or self.entropy_coeff or self.vf_loss_coeff:
+            return True
+        # Nothing says that a user's loss vanishes with the advantage.
+        is_custom = self.policy_loss not in POLICY_LOSSES.values()
+        return is_custom or bool(sample.per_token["advantages"].any())
+
+    def loss(
+        self, outputs: TokenOutputs, samples: Sequence[Sample]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The micro-batch's share of its step's loss, and sums for the metrics."""
+        logprobs, device = outputs.logprobs, outputs.logprobs.device
+
+        def known(name: str) -> Tensor:
+            return gather(samples, name).to(device, non_blocking=True)
+
+        counts = torch.tensor([sample.sequence.num_sampled for sample in samples])
+        index = torch.arange(len(samples)).repeat_interleave(counts)
+        weights = torch.tensor([s.loss_weight for s in samples])[index].to(
+            device, non_blocking=True
+        )
+        has_old = "old_logprobs" in samples[0].per_token
+        tokens = LossInputs(
+            logprobs,
+            known("old_logprobs") if has_old else logprobs.detach(),
+            known("advantages"),
+            outputs.entropy.detach(),
+            index.to(device, non_blocking=True),
+            self.clip_low,
+            self.clip_high,
+            self.clip_dual,
+        )
+        policy_loss, is_clipped = self._policy_loss(tokens)
+        if self.importance_cap is not None:
+            gap = (tokens.old_logprobs - known("sampler_logprobs")).clamp(max=MAX_LOG_RATIO)
+            policy_loss = policy_loss * gap.exp().clamp(max=self.importance_cap)
+
+        log_ratio = tokens.log_ratio
+        sums = {"pg_loss": weights * policy_loss, "entropy": tokens.entropy, "ppo_kl": -log_ratio}
+        loss = policy_loss
+        if is_clipped is not None:
+            sums["pg_clipfrac"] = is_clipped
+        if self.clip_dual is not None:
+            sums["pg_clipfrac_lower"] = (tokens.advantages < 0) & (log_ratio.exp() > self.clip_dual)
+        if self.kl_coeff:
+            sums["reference_kl"] = kl_penalty(
+                logprobs, known("reference_logprobs"), self.kl_estimator
+            )
+            loss = loss + self.kl_coeff * sums["reference_kl"]
+        if self.entropy_coeff:
+            loss = loss - self.entropy_coeff * outputs.entropy
+        if outputs.values is not None:
+            errors = value_loss(
+                outputs.values, known("values"), known("returns"), self.vf_clip_param
+            )
+            sums["vf_loss"] = weights * errors
+            loss = loss + self.vf_loss_coeff * errors
+        sums["loss"] = total = (weights * loss).sum()
+        return total, {name: value.detach().sum().float() for name, value in sums.items()}
+
+    def _policy_loss(self, tokens: LossInputs) -> LossOutputs:
+        result = self.policy_loss(tokens)
+        outputs = result if isinstance(result, LossOutputs) else LossOutputs(result)
+        if getattr(outputs.loss, "shape", None) != tokens.logprobs.shape:
+            raise ConfigError(
+                f"policy_loss {getattr(self.policy_loss, '__name__', '')} must return a tensor "
+                "with one loss per token, like `logprobs`. loss_aggregation takes the mean."
+            )
+        return outputs
