@@ -1,0 +1,117 @@
+"""The checkpoint format, as docs/checkpoints.md describes it. Imports neither Ray nor torch."""
+
+import json
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rllib_llm.errors import CheckpointError, first_line
+from rllib_llm.storage import Folder
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+_REQUIRED = ("algorithm", "counters", "evaluation", "model", "config", "data_fingerprint", "shapes")
+
+
+def checkpoint_name(iteration: int) -> str:
+    """As Tune names them."""
+    return f"checkpoint_{iteration:06d}"
+
+
+def write_checkpoint(
+    folder: Folder,
+    description: Mapping[str, Any],
+    tensors: Mapping[str, Iterable[bytes]],
+    other_files: Mapping[str, bytes],
+) -> None:
+    """The manifest goes last, and names new files, so an earlier checkpoint here stays whole."""
+    stamp, files = uuid.uuid4().hex[:8], list[dict[str, Any]]()
+    try:
+        earlier = _tensor_files_in(folder)
+        for kind, chunks in tensors.items():
+            for number, content in enumerate(chunks):
+                name = f"{kind}-{stamp}-{number:05d}.safetensors"
+                folder.write(name, content)
+                files.append(
+                    {
+                        "name": name,
+                        "kind": kind,
+                        "bytes": len(content),
+                        "crc32": zlib.crc32(content),
+                    }
+                )
+        for name, content in other_files.items():
+            folder.write(name, content)
+        manifest = {"format_version": FORMAT_VERSION, **description, "files": files}
+        folder.write(MANIFEST, json.dumps(manifest, indent=1).encode())
+    except OSError as error:
+        for file in files:  # on a full disk they would be in the way of the next try
+            folder.delete(file["name"])
+        raise CheckpointError(
+            f"Cannot write a checkpoint to {folder}: {error.strerror or first_line(error)}. "
+            "Earlier checkpoints are untouched."
+        ) from error
+    for name in filter(folder.has, earlier):
+        folder.delete(name)
+
+
+def _tensor_files_in(folder: Folder) -> list[str]:
+    try:
+        return [file["name"] for file in Checkpoint.open(folder).manifest["files"]]
+    except CheckpointError:
+        return []
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Folder) -> "Checkpoint":
+        if not folder.has(MANIFEST):
+            raise CheckpointError(
+                f"{folder} is not a whole checkpoint: it has no {MANIFEST}. "
+                "Give one of a trial's checkpoint_* folders."
+            )
+        try:
+            manifest = json.loads(folder.read(MANIFEST))
+            if manifest["format_version"] <= FORMAT_VERSION:
+                names = [file["name"] for file in manifest["files"]]
+                if any(key not in manifest for key in _REQUIRED) or any("/" in n for n in names):
+                    raise ValueError
+                return cls(folder, manifest)
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(folder, MANIFEST, "cannot be read") from error
+        raise CheckpointError(
+            f"{folder} has checkpoint format {manifest['format_version']}, and this version of "
+            f"rllib-llm reads up to {FORMAT_VERSION}. Upgrade rllib-llm."
+        )
+
+    def verify(self) -> None:
+        """Reads everything, so that a restore never stops half way."""
+        for file in self.manifest["files"]:
+            self._read(file)
+
+    def chunks(self, kind: str) -> Iterator[bytes]:
+        return (self._read(file) for file in self.manifest["files"] if file["kind"] == kind)
+
+    def _read(self, file: Mapping[str, Any]) -> bytes:
+        if not self.folder.has(file["name"]):
+            raise _damaged(self.folder, file["name"], "is missing")
+        content = self.folder.read(file["name"])
+        if (len(content), zlib.crc32(content)) != (file["bytes"], file["crc32"]):
+            raise _damaged(self.folder, file["name"], "is cut short or changed")
+        return content
+
+
+class DamagedCheckpointError(CheckpointError):
+    """An earlier checkpoint may still do, which is not so for one that is merely too new."""
+
+
+def _damaged(folder: Folder, name: str, problem: str) -> CheckpointError:
+    return DamagedCheckpointError(
+        f"The checkpoint {folder} is damaged: {name} {problem}. Use an earlier one."
+    )

@@ -1,0 +1,119 @@
+"""The RLlib EnvRunner: plays the groups that it is sent, with the weights that they name."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import safetensors.torch
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SPACES
+from ray.rllib.env.env_runner import EnvRunner
+
+from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.algorithms.resources import use_assigned_cpus
+from rllib_llm.algorithms.rl_module import TextRLModule
+from rllib_llm.algorithms.task_spec import TaskSpec
+from rllib_llm.envs import PromptEnv
+from rllib_llm.errors import UserError
+from rllib_llm.rollout.engine import Engine, Sampling
+from rllib_llm.rollout.plain_engine import PlainEngine
+from rllib_llm.rollout.rollouts import GroupRequest, Rollout
+from rllib_llm.rollout.tree_engine import TreeEngine
+from rllib_llm.trajectory import Group
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One state of the policy. Every request names one, so no runner can sample from another."""
+
+    version: int = 0
+    """The number of updates behind it."""
+    serial: int = 0
+    """Tells two states apart after a restore. 0 is the model as loaded."""
+    chunks: tuple[ray.ObjectRef, ...] = ()
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    task: TaskSpec
+    split: str
+    groups: list[GroupRequest]
+    sampling: Sampling
+    weights: Weights
+
+
+class TextEnvRunner(EnvRunner):
+    def __init__(self, *, config: Any, **kwargs: Any):
+        super().__init__(config=config, **kwargs)
+        use_assigned_cpus()
+        self.module: Any = None
+        self.on_progress: Callable[[int, int], None] = lambda done, total: None
+        self._engine: Engine | None = None
+        self._weights_serial = 0
+        self._task_id: str | None = None
+        self._open_task = contextlib.ExitStack()
+        if self.worker_index:
+            self.make_module()
+
+    def make_module(self, shared: TextRLModule | None = None) -> None:
+        """`shared` is the learner's, where both are in one process."""
+        self.module = shared
+        if shared is None:
+            spec = dataclasses.replace(Recipe(self.config).model_spec, has_value_head=False)
+            self.module = TextRLModule(model_config={"spec": spec}, inference_only=True)
+            on_gpu = self.worker_index and self.config.num_gpus_per_env_runner
+            self.module.to(torch.device("cuda" if on_gpu else "cpu"))
+        engine_class = TreeEngine if self.module.policy.uses_tree else PlainEngine
+        self._engine = engine_class(self.module.policy, **(self.config.engine_kwargs or {}))
+
+    def open_task(self, task: TaskSpec) -> None:
+        if task.id != self._task_id:
+            self._open_task.close()
+            self._task_of = self._open_task.enter_context(task.open())
+            self._task_id = task.id
+
+    def sample(self, request: SampleRequest) -> list[Group]:
+        assert self._engine is not None
+        self.open_task(request.task)
+        if request.weights.serial != self._weights_serial:
+            for chunk in request.weights.chunks:
+                weights = safetensors.torch.load(ray.get(chunk))
+                self.module.set_state({n: w for n, w in weights.items() if n.startswith("model.")})
+            self._weights_serial = request.weights.serial
+        rollout = Rollout(self._engine, self._task_of(request.split), request.weights.version)
+        return rollout.run(request.groups, request.sampling, self.on_progress)
+
+    def sample_or_error(self, request: SampleRequest) -> tuple[int, list[Group] | Exception]:
+        """RLlib ends an actor that raises, and tells the caller only that it is unavailable."""
+        try:
+            return self.worker_index, self.sample(request)
+        except UserError as error:
+            return self.worker_index, error
+        except Exception:
+            return self.worker_index, RuntimeError(f"A runner failed:\n{traceback.format_exc()}")
+
+    def assert_healthy(self) -> None:
+        assert self._engine is not None or not self.worker_index
+
+    def get_spaces(self) -> dict[str, Any]:
+        env = PromptEnv()
+        spaces = (env.observation_space, env.action_space)
+        return {INPUT_ENV_SPACES: spaces, DEFAULT_MODULE_ID: spaces}
+
+    def get_metrics(self) -> dict[str, Any]:
+        return {}  # they are computed from the episodes
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {}  # all state is in the requests
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """RLlib calls it at start-up. All state is in the requests."""
+
+    def stop(self) -> None:
+        self._open_task.close()
+        self._task_id = None

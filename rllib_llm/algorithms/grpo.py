@@ -1,0 +1,22 @@
+"""Group Relative Policy Optimization (Shao et al., 2024)."""
+
+from ray import tune
+
+from rllib_llm.algorithms.algorithm import TextAlgorithm
+from rllib_llm.algorithms.config import TextAlgorithmConfig
+
+
+class GRPOConfig(TextAlgorithmConfig):
+    """Group-normalised advantages, the clipped loss and the token mean, with no KL term."""
+
+    def __init__(self, algo_class: type | None = None):
+        super().__init__(algo_class or GRPO)
+
+
+class GRPO(TextAlgorithm):
+    @classmethod
+    def get_default_config(cls) -> GRPOConfig:
+        return GRPOConfig()
+
+
+tune.register_trainable("GRPO", GRPO)

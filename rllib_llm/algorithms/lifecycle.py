@@ -1,0 +1,184 @@
+"""An algorithm's life around its training step: start, checkpoints, export and end."""
+
+import dataclasses
+import tempfile
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.tune import PlacementGroupFactory
+
+from rllib_llm.algorithms import persistence, ray_private
+from rllib_llm.algorithms.checkpoint import Checkpoint, checkpoint_name
+from rllib_llm.algorithms.env_runner import Weights
+from rllib_llm.algorithms.job import Job
+from rllib_llm.algorithms.journal import Journal
+from rllib_llm.algorithms.learners import KINDS, Learners
+from rllib_llm.algorithms.persistence import Counters
+from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.algorithms.resources import bundles_for, check_cluster_has, use_assigned_cpus
+from rllib_llm.algorithms.runners import Runners
+from rllib_llm.algorithms.sampler import Sampler
+from rllib_llm.storage import Folder, Location
+from rllib_llm.training.metrics import Metrics
+
+
+class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
+    config: Any
+
+    def __init__(self, config: Any = None, **kwargs: Any):
+        super().__init__(config=self._resolved(config), **kwargs)
+
+    @classmethod
+    def default_resource_request(cls, config: Any) -> PlacementGroupFactory:
+        config = cls._resolved(config)
+        bundles = bundles_for(config)
+        if not config.wait_for_resources:
+            check_cluster_has(bundles)
+        return PlacementGroupFactory(bundles, strategy=config.placement_strategy)
+
+    def setup(self, config: Any) -> None:
+        use_assigned_cpus()
+        self._job = job = Job(config)
+        self._recipe = Recipe(config)
+        self._trial = ray_private.trial_folder(self)
+        if self._trial is None and not config.wait_for_resources:
+            check_cluster_has(bundles_for(config)[1:])
+        if not job.can_evaluate:
+            self.config = config = config.copy(copy_frozen=False).evaluation(
+                evaluation_interval=None
+            )
+            config.freeze()
+        self._journal = Journal(config, self._trial)
+        self._totals = Counters()
+        self._weights = Weights()
+        self._evaluation: Metrics = {}
+        self._evaluation_seconds = 0.0
+        self._has_begun = self._is_whole = False
+        self._export_at_end = config.export_at_end  # Tune replaces self.config before a reset
+        super().setup(config)
+
+        self._learners = Learners(self.learner_group)
+        self._runners = Runners(self.env_runner_group, config)
+        self._sampler = Sampler(config, job, self._runners)
+        learner, runner = self._learners.local, self._runners.local
+        if learner:
+            learner.updater.on_progress = self._journal.progress("updating")
+        if runner:
+            runner.open_task(job.task)
+            runner.make_module(shared=learner.text_module if learner else None)
+        for note in job.notes:
+            self._journal.note(note)
+        if config.prefix_tree and (reason := self._learners.info.plain_reason):
+            self._journal.note(f"This model takes the slower plain path, because {reason}.")
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """For Tune's `reuse_actors`. Nothing of the last trial is kept but the process."""
+        self.cleanup()
+        self.config = self._resolved(new_config)
+        self.config.freeze()
+        self.metrics.reset()
+        self.setup(self.config)
+        return True
+
+    def export_pretrained(self, directory: Location, *, merge_lora: bool = True) -> str:
+        """Writes the model and its tokenizer to a folder or URI, for `from_pretrained` or vLLM.
+
+        With `merge_lora=False`, a LoRA run writes only its adapter.
+        """
+        folder = Folder.at(directory)
+        self._learners.export(folder, merge_lora)
+        return folder.path if folder.is_local else str(directory)
+
+    def save_to_path(
+        self, path: Location | None = None, *, filesystem: Any = None, **_: Any
+    ) -> str:
+        folder = Folder.at(tempfile.mkdtemp() if path is None else path, filesystem)
+        persistence.save(
+            folder, self.config, self._job, self._learners, self._totals, self._evaluation
+        )
+        return folder.path if folder.is_local else str(path)
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        ray_private.number_next_checkpoint(self, self._totals.iterations)
+        self.save_to_path(checkpoint_dir)
+
+    def restore_from_path(self, path: Location, *, filesystem: Any = None, **_: Any) -> None:
+        """Takes the weights, the optimiser and the counters. The settings stay this algorithm's."""
+        checkpoint = Checkpoint.open(Folder.at(path, filesystem))
+        self._totals, self._evaluation = persistence.restore(checkpoint, self._learners)
+        self._continue_from_totals()
+        if changes := persistence.differences(checkpoint, self.config, self._job):
+            self._journal.note(f"Changed since the checkpoint: {'; '.join(changes)}.")
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """In memory, so for small models only; `save_to_path` has no such limit."""
+        return {
+            "totals": dataclasses.replace(self._totals),
+            "evaluation": dict(self._evaluation),
+            **{kind: list(self._learners.read_state(kind)) for kind in KINDS},
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._learners.load({kind: state[kind] for kind in KINDS})
+        self._totals, self._evaluation = dataclasses.replace(state["totals"]), state["evaluation"]
+        self._continue_from_totals()
+
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        self.learner_group.set_weights(weights)
+        self._publish_weights()
+
+    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+        return []  # `Runners` does it within the iteration
+
+    def cleanup(self) -> None:
+        try:
+            if self._trial and self._is_whole and self._export_at_end:
+                self._is_whole = False
+                self._learners.export(self._trial / "model", merge_lora=True)
+        finally:
+            self._sampler.close()
+            self._journal.close()
+            super().cleanup()
+
+    @classmethod
+    def _resolved(cls, given: Any) -> Any:
+        """A checked copy, with numbers where RLlib would not understand "auto"."""
+        config = cls.get_default_config()
+        if isinstance(given, type(config)):
+            config = given.copy(copy_frozen=False)
+        elif given is not None:
+            config.update_from_dict(given if isinstance(given, dict) else given.to_dict())
+        config.algo_class = cls
+        config.validate()
+        recipe = Recipe(config)
+        config.num_gpus_per_learner = recipe.learner_gpus
+        config.num_gpus_per_env_runner = recipe.runner_gpus
+        config.seed = int(config.seed)
+        return config
+
+    def _begin_iteration(self) -> None:
+        if not self._has_begun:
+            self._journal.rewind(self._totals.iterations, self._totals.optimizer_steps)
+        self._has_begun, self._is_whole = True, False
+
+    def _end_iteration(self) -> None:
+        """Only a model that has come through its last iteration is exported at the end."""
+        self._is_whole = True
+
+    def _publish_weights(self) -> None:
+        shared = self._learners.local and self._runners.local
+        halved = self._recipe.precision == "bf16" and not self._recipe.model_spec.uses_lora
+        chunks = [] if shared else self._learners.share_weights(torch.bfloat16 if halved else None)
+        self._weights = Weights(self._totals.iterations, self._weights.serial + 1, tuple(chunks))
+
+    def _continue_from_totals(self) -> None:
+        ray_private.set_iteration(self, self._totals.iterations)
+        self._sampler.seek(self._totals.position)
+        self._publish_weights()
+        self._has_begun = False
+
+    def _save_beside_results(self) -> Folder:
+        folder = (self._trial or Folder.at(self.logdir)) / checkpoint_name(self._totals.iterations)
+        self.save_to_path(folder.path, filesystem=folder.filesystem)
+        return folder

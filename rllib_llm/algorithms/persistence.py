@@ -1,0 +1,102 @@
+"""Moves an algorithm's state into a checkpoint and back."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from rllib_llm.algorithms.checkpoint import Checkpoint, write_checkpoint
+from rllib_llm.algorithms.job import Job
+from rllib_llm.algorithms.learners import KINDS, Learners
+from rllib_llm.algorithms.portable_values import unwrapped
+from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.errors import CheckpointError
+from rllib_llm.storage import Folder
+from rllib_llm.training.metrics import Metrics
+
+
+@dataclass
+class Counters:
+    """Running totals. With the weights and the optimiser, they are all of a run's state."""
+
+    iterations: int = 0
+    position: int = 0
+    """In the order of prompts."""
+    prompts: int = 0
+    episodes: int = 0
+    turns: int = 0
+    tokens: int = 0
+    sequences_trained: int = 0
+    optimizer_steps: int = 0
+    seconds: float = 0.0
+
+
+def save(
+    folder: Folder,
+    config: Any,
+    job: Job,
+    learners: Learners,
+    counters: Counters,
+    evaluation: Metrics,
+) -> None:
+    description = {
+        "algorithm": config.algo_class.__name__,
+        "counters": dataclasses.asdict(counters),
+        "evaluation": {k: v if math.isfinite(v) else None for k, v in evaluation.items()},
+        "model": dataclasses.asdict(Recipe(config).model_spec),
+        "config": config.serialize(),
+        "data_fingerprint": _fingerprint(job),
+        "shapes": learners.each(lambda it: _shapes(it.policy))[0],
+    }
+    # What RLlib's Algorithm.from_checkpoint reads. A restore and an export need neither file.
+    arguments = ({key: unwrapped(value) for key, value in config.to_dict().items()},)
+    for_rllib = {
+        "class_and_ctor_args.pkl": cloudpickle.dumps(
+            {"class": config.algo_class, "ctor_args_and_kwargs": (arguments, {})}
+        ),
+        "rllib_checkpoint.json": json.dumps(
+            {"type": "Algorithm", "checkpoint_version": "2.1", "ray_version": ray.__version__}
+        ).encode(),
+    }
+    write_checkpoint(folder, description, {k: learners.read_state(k) for k in KINDS}, for_rllib)
+
+
+def restore(checkpoint: Checkpoint, learners: Learners) -> tuple[Counters, Metrics]:
+    manifest = checkpoint.manifest
+    shapes = learners.each(lambda it: _shapes(it.policy))[0]
+    if manifest["shapes"] != shapes:
+        name = min(
+            n for n in shapes | manifest["shapes"] if shapes.get(n) != manifest["shapes"].get(n)
+        )
+        raise CheckpointError(
+            f"The checkpoint {checkpoint.folder} does not fit this model: it differs in {name}. "
+            f"It was trained by {manifest['algorithm']} from {manifest['model']['model_id']} with "
+            f"lora_rank {manifest['model']['lora_rank']}. Use the same."
+        )
+    checkpoint.verify()
+    learners.load({kind: checkpoint.chunks(kind) for kind in KINDS})
+    evaluation = {k: math.nan if v is None else v for k, v in manifest["evaluation"].items()}
+    return Counters(**manifest["counters"]), evaluation
+
+
+def differences(checkpoint: Checkpoint, config: Any, job: Job) -> list[str]:
+    """What has changed since it was written."""
+    before, now = checkpoint.manifest["config"], json.loads(json.dumps(config.serialize()))
+    changes = [
+        f"{k} from {before[k]!r} to {now[k]!r}" for k in now if k in before and before[k] != now[k]
+    ]
+    if checkpoint.manifest["data_fingerprint"] != _fingerprint(job):
+        changes.append("the dataset's rows")
+    return changes
+
+
+def _fingerprint(job: Job) -> str | None:
+    return job.prompts["train"].fingerprint if "train" in job.prompts else None
+
+
+def _shapes(policy: Any) -> dict[str, list[int]]:
+    return {name: list(weight.shape) for name, weight in policy.trainable_weights().items()}

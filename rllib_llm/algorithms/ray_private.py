@@ -1,0 +1,95 @@
+"""Every use of a private part of Ray. Check this file when the pinned version changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.tune.registry import ENV_CREATOR, _global_registry
+from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
+
+from rllib_llm.storage import Folder
+
+LEARNER_CLASS_KEY = "_learner_class"
+TRIAL_KEYS = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
+"""What Tune adds to a trial's config."""
+KEYS_SET_BY_RLLIB = (
+    "_is_atari",
+    "_is_frozen",
+    "_per_module_overrides",
+    "_prior_exploration_config",
+    "algo_class",
+    "batch_mode",
+    "class",
+    "in_evaluation",
+    "policies",
+    "rollout_fragment_length",
+    "tf_session_args",
+)
+
+
+class AlgorithmOverrides:
+    """Goes before `Algorithm` among a class's bases."""
+
+    @classmethod
+    def _should_create_evaluation_env_runners(cls, eval_config: Any) -> bool:
+        return False  # the training runners evaluate, which saves a copy of the model
+
+    @staticmethod
+    def _get_env_id_and_creator(
+        env_specifier: Any, config: Any
+    ) -> tuple[None, Callable[..., None]]:
+        return None, lambda env_config: None  # our runners make one env per episode themselves
+
+
+class LearnerOverrides:
+    """Goes before `TorchLearner` among a class's bases."""
+
+    config: Any
+    _module_spec: Any
+    _device: Any
+
+    def place(self, module: Any) -> None:
+        raise NotImplementedError
+
+    def _make_module(self) -> Any:
+        module = self._module_spec.build().as_multi_rl_module()
+        self.place(module)
+        return module
+
+    def _make_modules_ddp_if_necessary(self) -> None:
+        if self.config.sharding == "ddp":
+            super()._make_modules_ddp_if_necessary()  # type: ignore[misc]
+
+
+def stop_syncing_runner_states(config: Any) -> None:
+    """RLlib would otherwise call every runner after each iteration, for connectors we lack."""
+    config._dont_auto_sync_env_runner_states = True
+    config.merge_env_runner_states = config.broadcast_env_runner_states = False
+
+
+def registered_env(name: Any) -> Any:
+    """The creator that `tune.register_env` holds under `name`, or else `name` itself."""
+    if isinstance(name, str) and _global_registry.contains(ENV_CREATOR, name):
+        return _global_registry.get(ENV_CREATOR, name)
+    return name
+
+
+def trial_folder(trainable: Any) -> Folder | None:
+    """Where Tune keeps the trial's results; None outside Tune."""
+    storage = trainable._storage
+    return Folder(storage.storage_filesystem, storage.trial_fs_path) if storage else None
+
+
+def number_next_checkpoint(trainable: Any, number: int) -> None:
+    """Tune counts from 0 in every launch, so a resumed run would write over its own checkpoints."""
+    if trainable._storage:
+        trainable._storage.current_checkpoint_index = number - 1
+
+
+def set_iteration(trainable: Any, iteration: int) -> None:
+    trainable._iteration = iteration
+
+
+def restart_runner(group: Any, worker_id: int) -> None:
+    ray.kill(group._worker_manager.actors()[worker_id], no_restart=False)
+    group._worker_manager.set_actor_state(worker_id, healthy=False)

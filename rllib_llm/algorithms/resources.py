@@ -1,0 +1,72 @@
+"""The CPUs and GPUs that a trial asks for, and the threads that it then uses."""
+
+import os
+from collections import Counter
+from typing import Any
+
+import ray
+import torch
+
+from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.errors import ConfigError
+
+Bundle = dict[str, float]
+
+
+def bundles_for(config: Any) -> list[Bundle]:
+    """In the order that RLlib places them: the main process, the runners, the learners."""
+    recipe = Recipe(config)
+    runner = {"CPU": config.num_cpus_per_env_runner, "GPU": recipe.runner_gpus}
+    learner_cpus = config.num_cpus_per_learner
+    if learner_cpus == "auto":
+        learner_cpus = 0 if recipe.learner_gpus else 1
+    learner = {"CPU": learner_cpus, "GPU": recipe.learner_gpus}
+    workers = [runner | config.custom_resources_per_env_runner] * config.num_env_runners
+    workers += [learner | config.custom_resources_per_learner] * config.num_learners
+
+    main_cpus = config.num_cpus_for_main_process
+    if main_cpus == "auto":
+        spare = _largest_node_cpus() - sum(bundle["CPU"] for bundle in workers)
+        computes = not (config.num_learners and config.num_env_runners)
+        # Tune drops an empty bundle, which would shift the others, hence a sliver at least.
+        main_cpus = (
+            max(spare, 0.01) if computes and not recipe.learner_gpus else min(max(spare, 0.01), 1)
+        )
+    main = {"CPU": main_cpus, "GPU": 0 if config.num_learners else recipe.learner_gpus}
+    return [main | config.custom_resources_for_main_process, *workers]
+
+
+def check_cluster_has(bundles: list[Bundle]) -> None:
+    """Ray would wait for ever instead."""
+    needed: Counter[str] = Counter()
+    for bundle in bundles:
+        needed.update(bundle)
+    available = ray.cluster_resources() if ray.is_initialized() else local_resources()
+    for name, amount in needed.items():
+        if amount > available.get(name, 0):
+            raise ConfigError(
+                f"The run needs {amount:g} {name}, but the cluster has {available.get(name, 0):g}. "
+                "Lower num_env_runners, num_learners or what each asks for (fractions work), "
+                "or set wait_for_resources if the cluster will grow."
+            )
+
+
+def local_resources() -> dict[str, float]:
+    return {"CPU": _usable_cores(), "GPU": torch.cuda.device_count()}
+
+
+def use_assigned_cpus() -> None:
+    """In an actor: as many threads as it was given CPUs, but no more than there are cores."""
+    if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+        assigned = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+        torch.set_num_threads(max(1, min(round(assigned), _usable_cores())))
+
+
+def _largest_node_cpus() -> float:
+    if not ray.is_initialized():
+        return _usable_cores()
+    return float(max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]))
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

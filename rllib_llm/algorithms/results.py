@@ -1,0 +1,96 @@
+"""The parts of a result that concern speed, memory, totals and what a person reads."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from rllib_llm.algorithms.learner import LearnerInfo
+from rllib_llm.algorithms.persistence import Counters
+from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.algorithms.sampler import Rollouts
+from rllib_llm.training.metrics import Metrics, episodes_of, ratio, total_tokens
+from rllib_llm.training.update import UpdateReport
+from rllib_llm.trajectory import Group
+
+GIB = 2**30
+SAMPLE_CHARS = 1000
+
+
+def performance_metrics(
+    rollouts: Rollouts,
+    reports: Sequence[UpdateReport],
+    seconds: dict[str, float],
+    num_devices: float,
+    peak_flops: float,
+) -> Metrics:
+    """`seconds` has dataloading, adv and update_actor, which make up the iteration."""
+    tokens, total = total_tokens(rollouts.kept), sum(seconds.values())
+    generated = sum(episode.response_length for episode in episodes_of(rollouts.sampled))
+    flops = sum(report.sums["flops"] for report in reports)
+    return {
+        **{f"timing_s/{phase}": value for phase, value in seconds.items()},
+        "timing_s/gen": rollouts.seconds,
+        "timing_per_token_ms/gen": ratio(1000 * rollouts.seconds, generated),
+        "timing_per_token_ms/adv": ratio(1000 * seconds["adv"], tokens),
+        "timing_per_token_ms/update_actor": ratio(1000 * seconds["update_actor"], tokens),
+        "perf/total_num_tokens": tokens,
+        "perf/time_per_step": total,
+        "perf/throughput": tokens / total / num_devices,
+        "perf/mfu/actor": flops / seconds["update_actor"] / (peak_flops * len(reports)),
+        "perf/max_memory_allocated_gb": max(r.sums["allocated_bytes"] for r in reports) / GIB,
+        "perf/max_memory_reserved_gb": max(r.sums["reserved_bytes"] for r in reports) / GIB,
+        "perf/cpu_memory_used_gb": psutil.virtual_memory().used / GIB,
+    }
+
+
+def lifetime_metrics(counters: Counters) -> Metrics:
+    return {
+        "num_prompts_lifetime": counters.prompts,
+        "num_episodes_lifetime": counters.episodes,
+        "num_env_steps_sampled_lifetime": counters.turns,
+        "num_tokens_lifetime": counters.tokens,
+        "num_sequences_trained_lifetime": counters.sequences_trained,
+        "num_optimizer_steps_lifetime": counters.optimizer_steps,
+        "relative_seconds": counters.seconds,
+    }
+
+
+def count_devices(config: Any) -> float:
+    """The GPUs in use, or else the processes that compute."""
+    recipe, learners = Recipe(config), max(config.num_learners, 1)
+    gpus = learners * recipe.learner_gpus + config.num_env_runners * recipe.runner_gpus
+    runners = config.num_env_runners or min(config.num_learners, 1)
+    return float(max(gpus, 1) if gpus else learners + runners)
+
+
+def describe_setup(recipe: Recipe, info: LearnerInfo) -> str:
+    size = f"{_short(info.num_parameters)} parameters"
+    if info.num_trainable < info.num_parameters:
+        size += f" ({_short(info.num_trainable)} trained)"
+    path = "plain path" if info.plain_reason else "prefix tree"
+    batch = "{} prompts x {}".format(*recipe.sizes)
+    return f"{size}, {recipe.engine} engine, {path}, {info.device}, {recipe.precision}, {batch}"
+
+
+def sample_of(groups: Sequence[Group]) -> str:
+    """As JSON, which keeps a model's text on one line, and from being a formula in progress.csv."""
+    for episode in episodes_of(groups):
+        if episode.replies:
+            prompt = episode.messages[episode.num_prompt_messages - 1]["content"]
+            return json.dumps(
+                {
+                    "prompt": str(prompt)[-SAMPLE_CHARS:],
+                    "completion": episode.replies[-1][:SAMPLE_CHARS],
+                    "score": episode.score,
+                }
+            )
+    return "{}"
+
+
+def _short(count: int) -> str:
+    unit, suffix = next(
+        (u, s) for u, s in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if count >= u
+    )
+    return f"{count / (unit or 1):.3g}{suffix}"

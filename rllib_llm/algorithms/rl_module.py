@@ -1,0 +1,33 @@
+"""The language model as an RLModule."""
+
+from typing import Any
+
+import torch
+from ray.rllib.core.rl_module.torch import TorchRLModule
+
+from rllib_llm.modeling.loading import load_policy
+from rllib_llm.training.parallel import placed_like, whole
+
+
+class TextRLModule(TorchRLModule):
+    def setup(self) -> None:
+        self.policy = load_policy(self.model_config["spec"], trainable=not self.inference_only)
+
+    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        outputs = self.policy(batch["packed"], batch["temperature"])
+        return dict(outputs._asdict())
+
+    def get_state(self, *args: Any, inference_only: bool = False, **kwargs: Any) -> dict[str, Any]:
+        """Only what is trained. Nothing for runners: they fetch weights in chunks themselves."""
+        if inference_only:
+            return {}
+        weights = self.policy.trainable_weights()
+        return {name: whole(weight).cpu().numpy().copy() for name, weight in weights.items()}
+
+    @torch.no_grad()
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes any subset of the weights."""
+        weights = dict(self.policy.named_parameters())
+        for name, value in state.items():
+            tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value)
+            weights[name].copy_(placed_like(tensor, weights[name]))

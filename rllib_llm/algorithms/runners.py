@@ -1,0 +1,89 @@
+"""The algorithm's side of the EnvRunnerGroup: deals out groups, and does lost ones again."""
+
+import dataclasses
+import functools
+import time
+from typing import Any
+
+from rllib_llm.algorithms import ray_private
+from rllib_llm.algorithms.env_runner import SampleRequest, TextEnvRunner
+from rllib_llm.rollout.rollouts import GroupRequest
+from rllib_llm.trajectory import Group
+
+MAX_ATTEMPTS = 5
+MIN_TIMEOUT_S = 600
+TIMEOUT_FACTOR = 10
+
+
+class Runners:
+    def __init__(self, group: Any, config: Any):
+        self._group = group
+        self._config = config
+        self._slowest_s_per_episode: float | None = None
+        self.local: TextEnvRunner | None = (
+            None if config.num_env_runners else group.local_env_runner
+        )
+        self.num_replaced = 0
+        self._closed = False
+
+    def close(self) -> None:
+        """Tells a call under way on another thread that runners now go away for good."""
+        self._closed = True
+
+    def sample(self, request: SampleRequest) -> list[Group]:
+        if self.local:
+            return list(self._group.foreach_env_runner(lambda runner: runner.sample(request))[0])
+        done: dict[int, Group] = {}
+        for _ in range(MAX_ATTEMPTS):
+            missing = [group for group in request.groups if group.group_id not in done]
+            done |= {group.group_id: group for group in self._attempt(request, missing)}
+            if len(done) == len(request.groups):
+                return [done[group.group_id] for group in request.groups]
+        raise RuntimeError(
+            f"Runners died or hung {MAX_ATTEMPTS} times on the same prompts. They may lack memory, "
+            "or sample_timeout_s may be too short. Ray's worker logs have the cause."
+        )
+
+    def _attempt(self, request: SampleRequest, groups: list[GroupRequest]) -> list[Group]:
+        ids = self._healthy_ids()[: len(groups)]
+        shares = [groups[number :: len(ids)] for number in range(len(ids))]
+        episodes = sum(group.size for group in shares[0])
+        start = time.monotonic()
+        replies = self._group.foreach_env_runner(
+            [functools.partial(_sample, dataclasses.replace(request, groups=s)) for s in shares],
+            local_env_runner=False,
+            remote_worker_ids=ids,
+            timeout_seconds=self._timeout_s(episodes),
+        )
+        results = dict(replies)
+        for result in results.values():
+            if isinstance(result, Exception):
+                raise result
+        for lost in set(ids) - set(results):
+            self.num_replaced += 1
+            if lost in self._group.healthy_worker_ids():  # so it did not die, but hangs
+                ray_private.restart_runner(self._group, lost)
+        if len(results) == len(ids):
+            pace = (time.monotonic() - start) / episodes
+            self._slowest_s_per_episode = max(pace, self._slowest_s_per_episode or 0)
+        return [group for result in results.values() for group in result]
+
+    def _healthy_ids(self) -> list[int]:
+        """Takes back runners that Ray has restarted, and waits only if there is no other."""
+        deadline = time.monotonic() + self._config.env_runner_restore_timeout_s
+        self._group.probe_unhealthy_env_runners(timeout_seconds=0.2)
+        while not self._group.healthy_worker_ids():
+            if self._closed or time.monotonic() > deadline:
+                raise RuntimeError("No runner came back within env_runner_restore_timeout_s.")
+            time.sleep(0.2)
+            self._group.probe_unhealthy_env_runners()
+        return list(self._group.healthy_worker_ids())
+
+    def _timeout_s(self, episodes: int) -> float | None:
+        if self._config.sample_timeout_s or self._slowest_s_per_episode is None:
+            return self._config.sample_timeout_s
+        return max(MIN_TIMEOUT_S, TIMEOUT_FACTOR * self._slowest_s_per_episode * episodes)
+
+
+def _sample(request: SampleRequest, runner: TextEnvRunner) -> tuple[int, list[Group] | Exception]:
+    return runner.sample_or_error(request)
