@@ -8,6 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.fs
 
+from rllib_llm.errors import ConfigError, first_line
+
 Location = str | os.PathLike[str]
 
 
@@ -23,7 +25,11 @@ class Folder:
     @classmethod
     def at(cls, location: Location, filesystem: pyarrow.fs.FileSystem | None = None) -> "Folder":
         if filesystem is None and is_uri(location):
-            return cls(*pyarrow.fs.FileSystem.from_uri(str(location)))
+            try:
+                filesystem, path = pyarrow.fs.FileSystem.from_uri(str(location))
+            except (ValueError, OSError) as error:
+                raise ConfigError(f"Cannot open {location}: {first_line(error)}") from error
+            return cls(filesystem, path)
         if filesystem is None or isinstance(filesystem, pyarrow.fs.LocalFileSystem):
             return cls(pyarrow.fs.LocalFileSystem(), str(Path(location).expanduser().absolute()))
         return cls(filesystem, str(location))
@@ -37,6 +43,18 @@ class Folder:
     @property
     def is_local(self) -> bool:
         return isinstance(self.filesystem, pyarrow.fs.LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path.rstrip("/"))
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.filesystem, posixpath.dirname(self.path.rstrip("/")))
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.filesystem.get_file_info(self.path).type == pyarrow.fs.FileType.Directory)
 
     def path_of(self, name: str) -> str:
         return posixpath.join(self.path, name)
@@ -70,6 +88,10 @@ class Folder:
             partial.replace(self.path_of(name))
         finally:
             partial.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        """With all that it holds."""
+        self.filesystem.delete_dir(self.path)
 
     def delete(self, name: str) -> None:
         self.filesystem.delete_file(self.path_of(name))

@@ -16,7 +16,6 @@ from rllib_llm.errors import EnvError, RewardError
 from rllib_llm.reporting.flatten import flatten
 from rllib_llm.training import metrics
 from rllib_llm.training.batch import TrainBatch
-from rllib_llm.training.evaluation import evaluation_metrics
 from rllib_llm.training.metrics import Metrics
 from rllib_llm.training.plan import plan_update
 from rllib_llm.training.update import UpdateReport, UpdateRequest
@@ -84,13 +83,7 @@ class TextAlgorithm(Lifecycle):
         self._show_progress("evaluating")
         groups = self._sampler.evaluate(self._weights)
         self._note_failures(groups)
-        held_out = self._job.prompts.get("evaluation")
-        measured = evaluation_metrics(
-            groups,
-            self.config.eval_pass_threshold,
-            held_out.source_names if held_out else [],
-            self._job.task.reward_names("evaluation"),
-        )
+        measured = results.held_out_metrics(groups, self._job, self.config.eval_pass_threshold)
         initial = self._evaluation.get("evaluation/initial_score/mean", measured["score/mean"])
         measured |= {"iteration": self._totals.iterations, "initial_score/mean": initial}
         self._evaluation = {f"evaluation/{name}": value for name, value in measured.items()}

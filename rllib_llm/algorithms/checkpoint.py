@@ -1,6 +1,7 @@
 """The checkpoint format, as docs/checkpoints.md describes it. Imports neither Ray nor torch."""
 
 import json
+import time
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,12 +13,17 @@ from rllib_llm.storage import Folder
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-_REQUIRED = ("algorithm", "counters", "evaluation", "model", "config", "data_fingerprint", "shapes")
-
-
-def checkpoint_name(iteration: int) -> str:
-    """As Tune names them."""
-    return f"checkpoint_{iteration:06d}"
+_REQUIRED = (
+    "saved_at",
+    "algorithm",
+    "counters",
+    "evaluation",
+    "model",
+    "config",
+    "python_only_keys",
+    "data_fingerprint",
+    "shapes",
+)
 
 
 def write_checkpoint(
@@ -44,7 +50,12 @@ def write_checkpoint(
                 )
         for name, content in other_files.items():
             folder.write(name, content)
-        manifest = {"format_version": FORMAT_VERSION, **description, "files": files}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "saved_at": time.time(),
+            **description,
+            "files": files,
+        }
         folder.write(MANIFEST, json.dumps(manifest, indent=1).encode())
     except OSError as error:
         for file in files:  # on a full disk they would be in the way of the next try
@@ -90,6 +101,10 @@ class Checkpoint:
             f"rllib-llm reads up to {FORMAT_VERSION}. Upgrade rllib-llm."
         )
 
+    @property
+    def iteration(self) -> int:
+        return int(self.manifest["counters"]["iterations"])
+
     def verify(self) -> None:
         """Reads everything, so that a restore never stops half way."""
         for file in self.manifest["files"]:
@@ -112,6 +127,4 @@ class DamagedCheckpointError(CheckpointError):
 
 
 def _damaged(folder: Folder, name: str, problem: str) -> CheckpointError:
-    return DamagedCheckpointError(
-        f"The checkpoint {folder} is damaged: {name} {problem}. Use an earlier one."
-    )
+    return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {name} {problem}.")

@@ -12,7 +12,13 @@ from rllib_llm.algorithms import ray_private
 from rllib_llm.algorithms.combinations import check_combinations
 from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.algorithms.learner import TextLearner
-from rllib_llm.algorithms.portable_values import launch_directory, portable
+from rllib_llm.algorithms.portable_values import (
+    DATASET_KEYS,
+    launch_directory,
+    portable,
+    shielded,
+    unwrapped,
+)
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.rl_module import TextRLModule
 from rllib_llm.algorithms.schema import check_value
@@ -106,10 +112,13 @@ class TextAlgorithmConfig(AlgorithmConfig, Settings):
         self._check_for_ignored_keys()
         changed = self._changed_keys()
         keys = [key for key in self._keys() if key not in INHERITED or key in changed]
-        return copy.deepcopy({key: getattr(self, key) for key in keys})
+        return copy.deepcopy({key: shielded(getattr(self, key)) for key in keys})
 
     def serialize(self) -> dict[str, Any]:
-        return {key: plain_value(value) for key, value in self.to_dict().items()}
+        return {
+            key: plain_value(value if key in DATASET_KEYS else unwrapped(value))
+            for key, value in self.to_dict().items()
+        }
 
     def validate(self) -> None:
         """Replaces RLlib's checks, which concern only keys that are refused here."""

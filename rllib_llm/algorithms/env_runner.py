@@ -58,15 +58,14 @@ class TextEnvRunner(EnvRunner):
         self._task_id: str | None = None
         self._open_task = contextlib.ExitStack()
         if self.worker_index:
-            self.make_module()
+            self.make_module(on_gpu=bool(config.num_gpus_per_env_runner))
 
-    def make_module(self, shared: TextRLModule | None = None) -> None:
+    def make_module(self, shared: TextRLModule | None = None, on_gpu: bool = False) -> None:
         """`shared` is the learner's, where both are in one process."""
         self.module = shared
         if shared is None:
             spec = dataclasses.replace(Recipe(self.config).model_spec, has_value_head=False)
             self.module = TextRLModule(model_config={"spec": spec}, inference_only=True)
-            on_gpu = self.worker_index and self.config.num_gpus_per_env_runner
             self.module.to(torch.device("cuda" if on_gpu else "cpu"))
         engine_class = TreeEngine if self.module.policy.uses_tree else PlainEngine
         self._engine = engine_class(self.module.policy, **(self.config.engine_kwargs or {}))
@@ -77,13 +76,16 @@ class TextEnvRunner(EnvRunner):
             self._task_of = self._open_task.enter_context(task.open())
             self._task_id = task.id
 
+    def load_weights(self, chunk: bytes) -> None:
+        weights = safetensors.torch.load(chunk)
+        self.module.set_state({n: w for n, w in weights.items() if n.startswith("model.")})
+
     def sample(self, request: SampleRequest) -> list[Group]:
         assert self._engine is not None
         self.open_task(request.task)
         if request.weights.serial != self._weights_serial:
             for chunk in request.weights.chunks:
-                weights = safetensors.torch.load(ray.get(chunk))
-                self.module.set_state({n: w for n, w in weights.items() if n.startswith("model.")})
+                self.load_weights(ray.get(chunk))
             self._weights_serial = request.weights.serial
         rollout = Rollout(self._engine, self._task_of(request.split), request.weights.version)
         return rollout.run(request.groups, request.sampling, self.on_progress)

@@ -144,7 +144,7 @@ class Job:
         episode = s.max_episode_tokens or context or DEFAULT_CONTEXT
         if context and episode > context:
             raise ConfigError(
-                f"max_episode_tokens is {episode}, above the model's context of {context}. Lower it."
+                f"max_episode_tokens is {episode}, above the model's context ({context}). Lower it."
             )
         prompt = s.max_prompt_tokens or max(episode - s.max_response_tokens, episode // 2)
         return Limits(

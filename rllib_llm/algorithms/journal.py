@@ -17,14 +17,18 @@ from rllib_llm.trajectory import Group
 EVALUATION_FOLDER = "evaluation"
 
 
+def rollout_folder(rollout_dir: str | None, trial: Folder | None) -> Folder | None:
+    if not rollout_dir:
+        return trial / "rollouts" if trial else None
+    # Trials, and runs of one experiment file, share the setting.
+    folder = Folder.at(rollout_dir)
+    return folder / trial.parent.name / trial.name if trial else folder
+
+
 class Journal:
     def __init__(self, settings: Settings, trial: Folder | None):
         self._keep_ratio = settings.rollout_keep_ratio
-        self._rollouts = trial / "rollouts" if trial else None
-        if settings.rollout_dir:
-            self._rollouts = Folder.at(settings.rollout_dir)
-            if trial:  # the trials of a sweep share the setting
-                self._rollouts /= trial.path.rpartition("/")[2]
+        self._rollouts = rollout_folder(settings.rollout_dir, trial)
         self._log = MetricsLog(trial.filesystem, trial.path_of("metrics.jsonl")) if trial else None
         self._progress = ProgressWriter(trial.path if trial and trial.is_local else None)
         self._unread: list[str] = []

@@ -1,17 +1,16 @@
 """The algorithm's side of the LearnerGroup."""
 
-import shutil
-import tempfile
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
 import safetensors.torch
 import torch
 
-from rllib_llm.algorithms.learner import CHUNK_BYTES, StateKind, TextLearner
-from rllib_llm.modeling.export import export_model
+from rllib_llm.algorithms.learner import StateKind, TextLearner
+from rllib_llm.errors import UserError
+from rllib_llm.modeling.export import exported_files, publish_files
 from rllib_llm.storage import Folder
 from rllib_llm.training.balancing import balance
 from rllib_llm.training.samples import Sample
@@ -19,6 +18,10 @@ from rllib_llm.training.update import UpdateReport, UpdateRequest
 
 T = TypeVar("T")
 KINDS: tuple[StateKind, ...] = ("weights", "optimizer")
+
+
+class LearnerLostError(RuntimeError):
+    """RLlib never restarts a learner, so the trial has to start again from a checkpoint."""
 
 
 class Learners:
@@ -30,12 +33,13 @@ class Learners:
 
     def each(self, function: Callable[[TextLearner], T]) -> list[T]:
         """Results in the order of the learners' ranks."""
-        results = list(self._group.foreach_learner(lambda it: (it.rank, function(it))))
-        for result in results:
-            if not result.ok:
-                raise result.get()
-        if len(results) < self.count:
-            raise RuntimeError("A learner has failed. Resume from the last checkpoint.")
+        with self._noticing_losses():
+            results = list(self._group.foreach_learner(lambda it: (it.rank, function(it))))
+            for result in results:
+                if not result.ok:
+                    raise result.get()
+            if len(results) < self.count:
+                raise RuntimeError("A learner did not answer.")
         return [value for _, value in sorted((r.get() for r in results), key=lambda pair: pair[0])]
 
     def annotate(
@@ -54,7 +58,8 @@ class Learners:
                 sample.per_token = per_token
 
     def update(self, requests: list[UpdateRequest]) -> list[UpdateReport]:
-        return list(self._group.update(batches=requests))
+        with self._noticing_losses():
+            return list(self._group.update(batches=requests))
 
     def read_state(self, kind: StateKind) -> Iterator[bytes]:
         """Safetensors files of bounded size, one at a time."""
@@ -82,16 +87,29 @@ class Learners:
 
     def export(self, folder: Folder, merge_lora: bool) -> None:
         """The first learner does the work, since this process may be too small for the model."""
-        if self.local and folder.is_local:
+        if self.local:
             chunks = map(safetensors.torch.load, self.read_state("weights"))
-            export_model(self.local.policy.spec, chunks, Path(folder.path), merge_lora)
-            return
-        files = self.each(lambda it: _put_export(it, merge_lora))[0]
-        folder.filesystem.create_dir(folder.path)
-        for name, pieces in files.items():
-            with folder.filesystem.open_output_stream(folder.path_of(name)) as stream:
-                for piece in pieces:
-                    stream.write(ray.get(piece))
+            with exported_files(self.local.policy.spec, chunks, merge_lora) as files:
+                publish_files(files, folder)
+        else:
+            stored = self.each(lambda it: _put_export(it, merge_lora))[0]
+            publish_files({name: map(ray.get, pieces) for name, pieces in stored.items()}, folder)
+
+    @contextlib.contextmanager
+    def _noticing_losses(self) -> Iterator[None]:
+        """The first error may be a survivor's, whose peer has gone from a collective."""
+        try:
+            yield
+        except Exception as error:
+            if self._group.is_local:
+                raise
+            answers = self._group.foreach_learner(
+                lambda it: None, healthy_only=False, mark_healthy=True, timeout_seconds=30
+            )
+            if sum(answer.ok for answer in answers) < self.count:
+                raise LearnerLostError("A learner has died. Resume from a checkpoint.") from error
+            cause = getattr(error, "cause", None)
+            raise cause if isinstance(cause, UserError) else error from None
 
 
 def _put_weights(learner: TextLearner, dtype: torch.dtype | None) -> list[ray.ObjectRef]:
@@ -103,13 +121,6 @@ def _put_export(learner: TextLearner, merge_lora: bool) -> dict[str, list[ray.Ob
     references = _put_weights(learner, None)
     if learner.rank:
         return {}
-    folder, files = Path(tempfile.mkdtemp()), {}
-    try:
-        chunks = (safetensors.torch.load(ray.get(reference)) for reference in references)
-        export_model(learner.policy.spec, chunks, folder, merge_lora)
-        for path in filter(Path.is_file, folder.iterdir()):
-            with path.open("rb") as file:
-                files[path.name] = list(map(ray.put, iter(lambda: file.read(CHUNK_BYTES), b"")))
-    finally:
-        shutil.rmtree(folder)
-    return files
+    chunks = (safetensors.torch.load(ray.get(reference)) for reference in references)
+    with exported_files(learner.policy.spec, chunks, merge_lora) as files:
+        return {name: list(map(ray.put, pieces)) for name, pieces in files.items()}

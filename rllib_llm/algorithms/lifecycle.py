@@ -9,7 +9,8 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.tune import PlacementGroupFactory
 
 from rllib_llm.algorithms import persistence, ray_private
-from rllib_llm.algorithms.checkpoint import Checkpoint, checkpoint_name
+from rllib_llm.algorithms.checkpoint import Checkpoint
+from rllib_llm.algorithms.checkpoint_history import new_checkpoint_folder
 from rllib_llm.algorithms.env_runner import Weights
 from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.journal import Journal
@@ -19,6 +20,7 @@ from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import bundles_for, check_cluster_has, use_assigned_cpus
 from rllib_llm.algorithms.runners import Runners
 from rllib_llm.algorithms.sampler import Sampler
+from rllib_llm.algorithms.standalone import MODEL_FOLDER
 from rllib_llm.storage import Folder, Location
 from rllib_llm.training.metrics import Metrics
 
@@ -99,9 +101,25 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
         )
         return folder.path if folder.is_local else str(path)
 
+    def save(self, checkpoint_dir: str | None = None) -> Any:
+        """Tune's call. Its own would copy from a temporary folder, and in no safe order."""
+        if checkpoint_dir is None and self._trial:
+            ray_private.check_storage_is_shared(self)
+            return ray_private.saved_for_tune(self, self._save_beside_results())
+        return super().save(checkpoint_dir)
+
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        ray_private.number_next_checkpoint(self, self._totals.iterations)
         self.save_to_path(checkpoint_dir)
+
+    def export_model(self, export_formats: Any, export_dir: str | None = None) -> dict[str, str]:
+        """Tune's call, for `export_formats`. By default it writes the trial's `model/`."""
+        if export_dir:
+            return {"model": self.export_pretrained(export_dir)}
+        folder = (self._trial or Folder.at(self.logdir)) / MODEL_FOLDER
+        if self._export_at_end or not self._trial:
+            self._is_whole = False  # once is enough
+            self._learners.export(folder, merge_lora=True)
+        return {"model": folder.path}
 
     def restore_from_path(self, path: Location, *, filesystem: Any = None, **_: Any) -> None:
         """Takes the weights, the optimiser and the counters. The settings stay this algorithm's."""
@@ -133,9 +151,8 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
 
     def cleanup(self) -> None:
         try:
-            if self._trial and self._is_whole and self._export_at_end:
-                self._is_whole = False
-                self._learners.export(self._trial / "model", merge_lora=True)
+            if self._trial and self._is_whole:
+                self.export_model("model")
         finally:
             self._sampler.close()
             self._journal.close()
@@ -179,6 +196,8 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
         self._has_begun = False
 
     def _save_beside_results(self) -> Folder:
-        folder = (self._trial or Folder.at(self.logdir)) / checkpoint_name(self._totals.iterations)
+        folder = new_checkpoint_folder(
+            self._trial or Folder.at(self.logdir), self._totals.iterations
+        )
         self.save_to_path(folder.path, filesystem=folder.filesystem)
         return folder

@@ -12,7 +12,7 @@ from ray import cloudpickle
 from rllib_llm.algorithms.checkpoint import Checkpoint, write_checkpoint
 from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.learners import KINDS, Learners
-from rllib_llm.algorithms.portable_values import unwrapped
+from rllib_llm.algorithms.portable_values import DATASET_KEYS, unwrapped
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.errors import CheckpointError
 from rllib_llm.storage import Folder
@@ -49,6 +49,9 @@ def save(
         "evaluation": {k: v if math.isfinite(v) else None for k, v in evaluation.items()},
         "model": dataclasses.asdict(Recipe(config).model_spec),
         "config": config.serialize(),
+        "python_only_keys": [
+            key for key, value in config.to_dict().items() if _is_lost(key, value)
+        ],
         "data_fingerprint": _fingerprint(job),
         "shapes": learners.each(lambda it: _shapes(it.policy))[0],
     }
@@ -83,6 +86,12 @@ def restore(checkpoint: Checkpoint, learners: Learners) -> tuple[Counters, Metri
     return Counters(**manifest["counters"]), evaluation
 
 
+def saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """From the manifest, which runs no code. Functions and rows in memory are not in it."""
+    lost = checkpoint.manifest["python_only_keys"]
+    return {key: value for key, value in checkpoint.manifest["config"].items() if key not in lost}
+
+
 def differences(checkpoint: Checkpoint, config: Any, job: Job) -> list[str]:
     """What has changed since it was written."""
     before, now = checkpoint.manifest["config"], json.loads(json.dumps(config.serialize()))
@@ -92,6 +101,14 @@ def differences(checkpoint: Checkpoint, config: Any, job: Job) -> list[str]:
     if checkpoint.manifest["data_fingerprint"] != _fingerprint(job):
         changes.append("the dataset's rows")
     return changes
+
+
+def _is_lost(key: str, value: Any) -> bool:
+    try:
+        json.dumps(value if key in DATASET_KEYS else unwrapped(value))
+    except (TypeError, ValueError):
+        return True
+    return False
 
 
 def _fingerprint(job: Job) -> str | None:

@@ -33,6 +33,17 @@ def unwrapped(value: Any) -> Any:
     return value.value if isinstance(value, InMemory) else value
 
 
+def shielded(value: Any) -> Any:
+    """Behind a handle if it holds a mapping with the one key "eval", which Tune runs as Python."""
+    return InMemory(value) if _looks_like_code(value) else value
+
+
+def _looks_like_code(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return list(value) == ["eval"] or any(map(_looks_like_code, value.values()))
+    return isinstance(value, list | tuple) and any(map(_looks_like_code, value))
+
+
 def launch_directory() -> Path:
     """Where the user started, also inside a trial."""
     return Path(os.environ.get("TUNE_ORIG_WORKING_DIR") or Path.cwd())
@@ -44,6 +55,8 @@ def portable(key: str, value: Any, base: Path) -> Any:
         return {"grid_search": [portable(key, option, base) for option in value["grid_search"]]}
     if isinstance(value, Categorical):
         return Categorical([portable(key, option, base) for option in value.categories]).uniform()
+    if key not in DATASET_KEYS:
+        value = unwrapped(value)
     if value is None or isinstance(value, Domain | InMemory):
         return value
     if key in DATASET_KEYS:

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
+from ray import tune
+from ray.train._internal.checkpoint_manager import _TrainingResult
 from ray.tune.registry import ENV_CREATOR, _global_registry
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
+from rllib_llm.algorithms.checkpoint import Checkpoint
 from rllib_llm.storage import Folder
 
 LEARNER_CLASS_KEY = "_learner_class"
@@ -80,10 +83,24 @@ def trial_folder(trainable: Any) -> Folder | None:
     return Folder(storage.storage_filesystem, storage.trial_fs_path) if storage else None
 
 
-def number_next_checkpoint(trainable: Any, number: int) -> None:
-    """Tune counts from 0 in every launch, so a resumed run would write over its own checkpoints."""
-    if trainable._storage:
-        trainable._storage.current_checkpoint_index = number - 1
+def check_storage_is_shared(trainable: Any) -> None:
+    """Otherwise a checkpoint would land on one node's own disk."""
+    trainable._storage._check_validation_file()
+
+
+def saved_for_tune(trainable: Any, folder: Folder) -> _TrainingResult:
+    """What `Trainable.save` returns."""
+    checkpoint = tune.Checkpoint(folder.path, folder.filesystem)
+    return _TrainingResult(checkpoint, dict(trainable._last_result or {}))
+
+
+def start_trial_from(trial: Any, checkpoint: Checkpoint | None) -> None:
+    start = None
+    if checkpoint:
+        folder, seconds = checkpoint.folder, checkpoint.manifest["counters"]["seconds"]
+        metrics = {"training_iteration": checkpoint.iteration, "time_total_s": seconds}
+        start = _TrainingResult(tune.Checkpoint(folder.path, folder.filesystem), metrics)
+    trial.run_metadata.checkpoint_manager._latest_checkpoint_result = start
 
 
 def set_iteration(trainable: Any, iteration: int) -> None:

@@ -70,6 +70,7 @@ class Recipe:
             precision=self.precision,
             prefix_tree=s.prefix_tree,
             activation_checkpointing=s.activation_checkpointing,
+            chat_template=s.chat_template,
             has_value_head=self.has_critic,
             seed=int(s.seed),
         )

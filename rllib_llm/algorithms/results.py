@@ -6,10 +6,12 @@ from typing import Any
 
 import psutil
 
+from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.learner import LearnerInfo
 from rllib_llm.algorithms.persistence import Counters
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.sampler import Rollouts
+from rllib_llm.training.evaluation import evaluation_metrics
 from rllib_llm.training.metrics import Metrics, episodes_of, ratio, total_tokens
 from rllib_llm.training.update import UpdateReport
 from rllib_llm.trajectory import Group
@@ -43,6 +45,11 @@ def performance_metrics(
         "perf/max_memory_reserved_gb": max(r.sums["reserved_bytes"] for r in reports) / GIB,
         "perf/cpu_memory_used_gb": psutil.virtual_memory().used / GIB,
     }
+
+
+def held_out_metrics(groups: Sequence[Group], job: Job, pass_threshold: float) -> Metrics:
+    sources = job.prompts["evaluation"].source_names if "evaluation" in job.prompts else []
+    return evaluation_metrics(groups, pass_threshold, sources, job.task.reward_names("evaluation"))
 
 
 def lifetime_metrics(counters: Counters) -> Metrics:

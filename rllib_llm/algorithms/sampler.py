@@ -51,14 +51,7 @@ class Sampler:
         return self._ahead.popleft().result()
 
     def evaluate(self, weights: Weights) -> list[Group]:
-        s = self._settings
-        size = s.eval_generations_per_prompt
-        groups = [
-            GroupRequest(row.index, row, size, derive_seed(s.seed, "evaluation", row.index))
-            for row in self._job.evaluation_rows()
-        ]
-        sampling = Sampling(s.eval_temperature, s.eval_top_p)
-        request = SampleRequest(self._job.task, "evaluation", groups, sampling, weights)
+        request = evaluation_request(self._settings, self._job, weights)
         return self._submit(lambda: self._runners.sample(request)).result()
 
     def seek(self, position: int) -> None:
@@ -110,6 +103,16 @@ class Sampler:
                 return GroupRequest(position, row, self._recipe.sizes.generations_per_prompt, seed)
             rollouts.dropped_prompts += 1
         raise DataError("Every prompt drawn is too long. Raise max_prompt_tokens.")
+
+
+def evaluation_request(settings: Settings, job: Job, weights: Weights) -> SampleRequest:
+    size, seed = settings.eval_generations_per_prompt, settings.seed
+    groups = [
+        GroupRequest(row.index, row, size, derive_seed(seed, "evaluation", row.index))
+        for row in job.evaluation_rows()
+    ]
+    sampling = Sampling(settings.eval_temperature, settings.eval_top_p)
+    return SampleRequest(job.task, "evaluation", groups, sampling, weights)
 
 
 def _to_draw(wanted: int, so_far: Rollouts) -> int:

@@ -42,9 +42,13 @@ def check_value(field: dataclasses.Field[Any], value: Any) -> None:
         words = [word for o in options if typing.get_origin(o) is Literal for word in o.__args__]
         hint = did_you_mean(value, words) if isinstance(value, str) else ""
         raise ConfigError(f"{shown}, but must be {' or '.join(map(_describe, options))}.{hint}")
-    for kind, bound in field.metadata["bounds"].items():
+    for kind, bound in field.metadata.get("bounds", {}).items():
         if isinstance(value, numbers.Real) and not _BOUNDS[kind](float(value), bound):
             raise ConfigError(f"{shown}, but must be {kind.replace('_', ' ')} {bound}.")
+
+
+def takes_only_text(field: dataclasses.Field[Any]) -> bool:
+    return field.type in (str, str | None)
 
 
 def _matches(value: Any, option: Any) -> bool:

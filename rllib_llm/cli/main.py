@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rllib_llm.errors import UserError
 
 # Each module has a docstring for --help, add_arguments(parser) and run(arguments) -> exit code.
-COMMANDS: tuple[str, ...] = ("report",)
+COMMANDS: tuple[str, ...] = ("train", "check", "eval", "report", "export", "test")
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
@@ -27,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from rllib_llm.reporting.text import plain_lines
+
+        print("error:", "\n".join(plain_lines(str(error))), file=sys.stderr)
         return EXIT_BAD_INPUT
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED

@@ -24,6 +24,7 @@ class ModelSpec:
     precision: str = "fp32"
     prefix_tree: bool = True
     activation_checkpointing: bool = False
+    chat_template: str | None = None
     has_value_head: bool = False
     seed: int = 0
 

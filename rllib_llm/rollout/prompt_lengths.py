@@ -38,6 +38,11 @@ class PromptLengths:
     def fits(self, row: Row) -> bool:
         return self._upper_bounds[row.index] <= self.limit or self.length_of(row) <= self.limit
 
+    def longest(self, candidates: int) -> int:
+        """The most tokens among the prompts that have the most bytes."""
+        indices = np.sort(np.argsort(self._upper_bounds)[-candidates:])
+        return max(self.length_of(self._prompts[index]) for index in indices)
+
     def find_too_long(self) -> tuple[list[Row], int]:
         """The rows found, longest first, and how many that might be too long were not checked."""
         suspects = np.flatnonzero(self._upper_bounds > self.limit)

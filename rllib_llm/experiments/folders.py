@@ -1,0 +1,52 @@
+"""Where an experiment's results go. An earlier run is continued or left alone, never replaced."""
+
+import json
+import re
+
+from rllib_llm.errors import ConfigError, first_line
+from rllib_llm.experiments.spec import NamedExperiment
+from rllib_llm.storage import Folder
+
+RECORD = "experiment.json"
+
+
+def experiment_folder(output: str, experiment: NamedExperiment, resume: bool) -> Folder:
+    """`name`, then `name-2` and so on. A resume takes the last of them."""
+    name = experiment.folder_name
+    try:
+        root = Folder.at(output)
+        matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", each) for each in root.names())
+        taken = [int(m[1] or 1) for m in matches if m and _may_be_a_run_of(root / m[0], experiment)]
+        number = max(taken, default=1)
+        while not (resume and taken) and root.has(_numbered(name, number)):
+            number += 1
+        folder = root / _numbered(name, number)
+        if not folder.has(RECORD):
+            folder.write(RECORD, json.dumps(_record(experiment), indent=1, default=str).encode())
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot write to {output}: {first_line(error).rstrip('.')}. Give another --output."
+        ) from error
+    return folder
+
+
+def changed_settings(folder: Folder, experiment: NamedExperiment) -> list[str]:
+    """The keys that differ from those the run began with."""
+    before = json.loads(folder.read(RECORD))
+    now = json.loads(json.dumps(_record(experiment), default=str))
+    keys = [key for key in now if key != "config" and before.get(key) != now[key]]
+    config, earlier = now["config"], before["config"]
+    return keys + [key for key in config | earlier if config.get(key) != earlier.get(key)]
+
+
+def _numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name}-{number}"
+
+
+def _may_be_a_run_of(folder: Folder, experiment: NamedExperiment) -> bool:
+    """An experiment named "gpt-2" is not the second run of one named "gpt"."""
+    return folder.has(RECORD) and json.loads(folder.read(RECORD))["name"] == experiment.name
+
+
+def _record(experiment: NamedExperiment) -> dict[str, object]:
+    return {"format_version": 1, "name": experiment.name, **vars(experiment.spec)}

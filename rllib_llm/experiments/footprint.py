@@ -1,0 +1,76 @@
+"""Estimates a run's memory and disk from the model's shapes. docs/scaling.md has the arithmetic."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from rllib_llm.algorithms.job import Job
+from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.modeling.loading import add_lora
+from rllib_llm.modeling.logprobs import CPU_LOGITS_PER_CHUNK, GPU_LOGITS_PER_CHUNK
+
+ROWS_MEASURED = 100
+
+
+@dataclass(frozen=True)
+class Footprint:
+    memory: dict[str, float]
+    """Bytes on one learner's device, by use."""
+    tokens: int
+    """In the largest micro-batch."""
+    checkpoint_bytes: float
+    model_bytes: float
+
+
+def estimate_footprint(config: Any, job: Job) -> Footprint:
+    recipe = Recipe(config)
+    spec, shape = recipe.model_spec, job.source.config.get_text_config()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(job.source.config)
+        size = _count(model, only_trained=False)
+        if spec.lora_rank:
+            add_lora(model, spec)
+    trained = 0 if spec.lora_adapter else _count(model, only_trained=True)
+    item = 2 if recipe.precision == "bf16" else 4
+    shards = config.num_learners if config.sharding == "fsdp" else 1
+
+    tokens = max(recipe.token_budget, _longest_sequence(job))
+    hidden, layers = shape.hidden_size, shape.num_hidden_layers
+    inner = getattr(shape, "intermediate_size", None) or 4 * hidden
+    # Two norms and the residual stream stay in fp32; attention and the MLP follow the precision.
+    per_layer = tokens * (4 * 4 * hidden + item * (6 * hidden + 4 * inner))
+    kept_inputs = tokens * 4 * hidden * layers
+    chunk = GPU_LOGITS_PER_CHUNK if recipe.learner_gpus else CPU_LOGITS_PER_CHUNK
+    memory = {
+        "weights": (4 * trained + item * size * spec.uses_lora) / shards,
+        "gradients": 4 * trained / shards,
+        "optimiser": 8 * trained / shards,
+        "activations": kept_inputs + per_layer
+        if spec.activation_checkpointing
+        else layers * per_layer,
+        "logits": 3 * 4 * min(chunk, tokens * shape.vocab_size),
+    }
+    if item == 2 and not spec.uses_lora and not spec.activation_checkpointing:
+        memory["bf16 copies"] = 2 * size
+    if not config.offload and config.kl_coeff and not spec.uses_lora:
+        memory["reference"] = item * size / shards
+    if not config.offload and config.teacher_model_id:
+        with torch.device("meta"):
+            teacher = transformers.AutoConfig.from_pretrained(config.teacher_model_id)
+            teacher = transformers.AutoModelForCausalLM.from_config(teacher)
+        memory["teacher"] = item * _count(teacher, only_trained=False) / shards
+    return Footprint(memory, tokens, checkpoint_bytes=12 * trained, model_bytes=4 * size)
+
+
+def _count(model: Any, only_trained: bool) -> int:
+    return sum(w.numel() for w in model.parameters() if w.requires_grad or not only_trained)
+
+
+def _longest_sequence(job: Job) -> int:
+    limits = job.task.limits
+    if limits.max_turns > 1 or "train" not in job.lengths:
+        return limits.max_episode_tokens
+    prompt = min(job.lengths["train"].longest(ROWS_MEASURED), limits.max_prompt_tokens)
+    return min(prompt + limits.max_response_tokens, limits.max_episode_tokens)

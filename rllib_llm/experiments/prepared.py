@@ -1,0 +1,99 @@
+"""An experiment turned into what Tune takes, and checked as far as is possible without weights."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.tune.error import TuneError
+from ray.tune.registry import get_trainable_cls
+from ray.tune.search.variant_generator import generate_variants
+
+import rllib_llm
+from rllib_llm.algorithms.algorithm import TextAlgorithm
+from rllib_llm.algorithms.job import Job
+from rllib_llm.algorithms.portable_values import portable, shielded
+from rllib_llm.errors import ConfigError, did_you_mean, first_line
+from rllib_llm.experiments.spaces import with_spaces
+from rllib_llm.experiments.spec import NamedExperiment
+from rllib_llm.user_code import is_reference, load_object
+
+OURS = ("GRPO", "DAPO", "TextPPO")
+MAX_VARIANTS_CHECKED = 200
+
+
+@dataclass(frozen=True)
+class Prepared:
+    experiment: NamedExperiment
+    algorithm: Any
+    param_space: dict[str, Any]
+    variants: list[Any]
+    """The checked configs of the first few trials."""
+
+    @property
+    def is_ours(self) -> bool:
+        return issubclass(self.algorithm, TextAlgorithm)
+
+    @property
+    def is_sweep(self) -> bool:
+        return len(self.variants) > 1 or self.experiment.spec.num_samples > 1
+
+
+def prepare(experiment: NamedExperiment) -> Prepared:
+    spec, base = experiment.spec, experiment.file.parent
+    algorithm = _algorithm(spec.run, base)
+    is_ours = issubclass(algorithm, TextAlgorithm)
+    space = {}
+    for key, value in {**({"env": spec.env} if spec.env else {}), **spec.config}.items():
+        space[key] = with_spaces(key, value)
+        if is_ours:
+            origin = Path.cwd() if key in experiment.overridden else base
+            space[key] = shielded(portable(key, space[key], origin))
+    drawn = generate_variants({"config": space}, random_state=np.random.default_rng(0))
+    first_few = (trial["config"] for _, trial in itertools.islice(drawn, MAX_VARIANTS_CHECKED))
+    check = _our_config if is_ours else _stock_config
+    return Prepared(experiment, algorithm, space, [check(algorithm, each) for each in first_few])
+
+
+def _algorithm(name: str, base: Path) -> Any:
+    if name in OURS:
+        return getattr(rllib_llm, name)
+    if is_reference(name):
+        found = load_object(portable("env", name, base))
+        if not isinstance(found, type) or not hasattr(found, "get_default_config"):
+            raise ConfigError(f"run: {name} is not a subclass of an RLlib Algorithm.")
+        return found
+    try:
+        return get_trainable_cls(name)
+    except TuneError as error:
+        hint = did_you_mean(name.upper(), [*OURS, *ALGORITHMS])
+        raise ConfigError(
+            f"There is no algorithm {name!r}.{hint} Use {', '.join(OURS)}, one of RLlib's, "
+            "or file.py:Class."
+        ) from error
+
+
+def _our_config(algorithm: Any, values: dict[str, Any]) -> Any:
+    config = algorithm.get_default_config().update_from_dict(values)
+    config.validate()
+    return config
+
+
+def _stock_config(algorithm: Any, values: dict[str, Any]) -> Any:
+    config = algorithm.get_default_config()
+    if "model_id" in values:
+        raise ConfigError(
+            f"RLlib's {algorithm.__name__} trains no language model. Use {', '.join(OURS)}."
+        )
+    known = {*config.to_dict(), *vars(config), "model_config", "rl_module_spec"}
+    for key in values:
+        if key not in known:  # RLlib would accept it in silence
+            hint = did_you_mean(str(key), known)
+            raise ConfigError(f"{algorithm.__name__} has no config key {key!r}.{hint}")
+    try:
+        config.update_from_dict(values).validate()
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{algorithm.__name__}: {first_line(error)}") from error
+    return config

@@ -1,0 +1,85 @@
+"""Scores a model or a run on held-out prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rllib_llm.algorithms.checkpoint import MANIFEST, Checkpoint
+from rllib_llm.algorithms.checkpoint_history import PREFIX, find_checkpoint
+from rllib_llm.algorithms.grpo import GRPOConfig
+from rllib_llm.algorithms.job import Job
+from rllib_llm.algorithms.persistence import saved_config
+from rllib_llm.algorithms.results import held_out_metrics
+from rllib_llm.algorithms.settings import SETTINGS
+from rllib_llm.algorithms.standalone import has_model, play_held_out
+from rllib_llm.errors import ConfigError
+from rllib_llm.experiments.files import load_experiments, parse_assignment
+from rllib_llm.experiments.folders import RECORD
+from rllib_llm.experiments.prepared import prepare
+from rllib_llm.storage import Folder
+from rllib_llm.training.metrics import Metrics
+
+_KEPT = [
+    key
+    for key, field in SETTINGS.items()
+    if field.metadata["group"] in ("policy", "task", "generation", "evaluation")
+    and key not in ("engine", "engine_kwargs", "teacher_model_id")
+]
+_MODEL_KEYS = ("model_id", "lora_rank", "lora_alpha", "lora_target_modules", "lora_adapter")
+
+
+def score_model(
+    model: str, task_file: str | None, assignments: Sequence[str]
+) -> tuple[Metrics, list[str]]:
+    """The metrics, and what a person should know about them."""
+    checkpoint = _checkpoint_of(model)
+    values = saved_config(checkpoint) if checkpoint else {}
+    if task_file:
+        prepared = prepare(load_experiments(task_file)[0])
+        if not prepared.is_ours:
+            raise ConfigError(f"{task_file} is not a task for a language model.")
+        values = prepared.variants[0].to_dict()
+    values = {key: values[key] for key in [*_KEPT, "seed"] if key in values}
+    defaults = {key: SETTINGS[key].default for key in _MODEL_KEYS} | {"model_id": model}
+    own = checkpoint.manifest["model"] if checkpoint else defaults
+    values |= {key: own[key] for key in _MODEL_KEYS}
+    given = dict(map(parse_assignment, assignments))
+    config = _evaluation_config(values, given)
+    job = Job(config)
+    job.evaluation_rows()  # refuses a task that has none, before the weights load
+    groups = play_held_out(config, job, checkpoint)
+    remarks = [f"note: {note}" for note in job.notes]
+    failures = (
+        f"warning: {group.row.location} failed: {error}"
+        for group in groups
+        for episode in group.episodes
+        if (error := episode.env_error or (episode.grade and episode.grade.error))
+    )
+    remarks += list(failures)[:1]
+    return held_out_metrics(groups, job, config.eval_pass_threshold), remarks
+
+
+def _checkpoint_of(model: str) -> Checkpoint | None:
+    folder = Folder.at(model)
+    if not folder.is_folder or has_model(folder):
+        return None
+    is_run = any(n in (MANIFEST, RECORD) or n.startswith(PREFIX) for n in folder.names())
+    is_tune_folder = any(name.startswith("experiment_state") for name in folder.names())
+    return find_checkpoint(model) if is_run or is_tune_folder else None
+
+
+def _evaluation_config(values: dict[str, Any], given: dict[str, Any]) -> Any:
+    if "dataset" in given:
+        given.setdefault("eval_dataset", given["dataset"])
+    if "reward" in given:
+        values |= {"eval_reward": None, "reward_weights": None}
+    values |= given
+    if values.get("eval_generations_per_prompt", 1) != 1 and not values.get("eval_temperature"):
+        values["eval_temperature"] = given.get("eval_temperature", 1.0)
+    if values.get("eval_reward") is not None:
+        values |= {"reward": values["eval_reward"], "reward_weights": None}
+    if values.get("eval_dataset") is None and values.get("env") is None:
+        raise ConfigError("There is nothing to score it on. Give --dataset, or --task.")
+    values["dataset"] = values.get("eval_dataset")  # the training data need not be at hand
+    config = GRPOConfig().update_from_dict(values)
+    config.validate()
+    return config
