@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rllib_llm.errors import ModelError, first_line
+from rllib_llm.modeling.cpu_linear import use_onednn
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.probe import head_is_separable, switch_to_tree_attention
 from rllib_llm.modeling.source import ModelSpec
@@ -34,6 +35,7 @@ def load_policy(spec: ModelSpec, *, trainable: bool = True) -> Policy:
             parameter.data = parameter.data.bfloat16()
     if spec.uses_lora:
         add_lora(model, spec)
+    use_onednn(model)
     if spec.activation_checkpointing and trainable:
         for layer in decoder_layers(model):
             # transformers' own switch works only in training mode, which also turns dropout on.

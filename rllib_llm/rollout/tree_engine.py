@@ -14,7 +14,6 @@ from rllib_llm.modeling.packing import tree_inputs
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.rollout.cohort import Cohort
 from rllib_llm.rollout.engine import Request, Sampling
-from rllib_llm.rollout.narrow_linear import narrow_linear
 from rllib_llm.rollout.prefix_cache import PrefixCache
 from rllib_llm.rollout.sampling import sample_tokens
 
@@ -47,7 +46,7 @@ class TreeEngine:
         self._sampling = sampling
         try:
             # One autocast around the whole session casts each weight once, not once per token.
-            with torch.no_grad(), self._policy.autocast(), narrow_linear(self._policy):
+            with torch.no_grad(), self._policy.autocast():
                 yield
         finally:
             self._clear()

@@ -1,10 +1,12 @@
 """Arithmetic done and arithmetic possible, for the model FLOPs utilisation."""
 
+import functools
 import math
 import time
 
 import torch
 
+from rllib_llm.modeling.cpu_linear import product
 from rllib_llm.modeling.packing import PackedBatch
 from rllib_llm.modeling.policy import Policy
 
@@ -58,6 +60,7 @@ class FlopCounter:
         )
 
 
+@functools.cache
 def peak_flops(device: torch.device, precision: str) -> float:
     """From the table for a known GPU in bf16; otherwise measured on a large matrix product."""
     on_gpu = device.type == "cuda"
@@ -69,9 +72,10 @@ def peak_flops(device: torch.device, precision: str) -> float:
     size = 8192 if on_gpu else 1024
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     matrix = torch.ones(size, size, device=device, dtype=dtype)
+    multiplies = [torch.matmul] if on_gpu or precision == "bf16" else [torch.matmul, product]
     best = math.inf
-    for _ in range(4):
+    for multiply in multiplies * 12:  # the first few are slowed by sleeping cores and new pages
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return 2 * size**3 / best

@@ -1,0 +1,44 @@
+"""The workloads that both sides run. It imports nothing that only one side has."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GENERATIONS = 8
+LEARNING_RATE = 1e-6
+ROWS = 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts_per_iteration: int
+    max_response_tokens: int
+
+
+WORKLOADS = {"short": Workload(8, 16), "fewshot": Workload(2, 64), "long": Workload(4, 192)}
+
+
+def rows_of(name: str, gsm8k: Path | None) -> list[dict[str, object]]:
+    if name == "short":
+        rng = random.Random(0)
+        questions = [
+            f"What is {rng.randint(10, 99)} plus {rng.randint(10, 99)}?" for _ in range(ROWS)
+        ]
+    else:
+        if gsm8k is None:
+            raise SystemExit(f"The {name} workload needs --gsm8k, the path of GSM8K's train.jsonl.")
+        solved = [json.loads(line) for line in gsm8k.read_text().splitlines()[: ROWS + 4]]
+        shots = "".join(f"Q: {row['question']}\nA: {row['answer']}\n\n" for row in solved[:4])
+        template = shots.replace("{", "{{").replace("}", "}}") + "Q: {}\nA:"
+        form = template if name == "fewshot" else "{}"
+        questions = [form.format(row["question"]) for row in solved[4:]]
+    return [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+
+
+def never_ties(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
+    """So that every group is trained on, and skipping tied ones gains nothing."""
+    texts = (f"{place}{turns[0]['content']}" for place, turns in enumerate(completions))
+    return [zlib.crc32(text.encode()) / 2**32 for text in texts]

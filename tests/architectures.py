@@ -1,0 +1,37 @@
+"""Tiny versions of the architectures that the fast paths must get right, or stay away from."""
+
+from tests.tiny import save_tiny_model
+
+DROPOUT = {"attn_pdrop": 0.5, "resid_pdrop": 0.5, "embd_pdrop": 0.5}
+ON_THE_TREE = {
+    "llama": {"attention_dropout": 0.5},
+    "qwen2": {"vocab_size": 80},  # biases, and a head wider than the tokenizer
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": False},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {
+        "head_dim": 8,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 0.3,
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma3_text": {
+        "head_dim": 8,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7, "residual_multiplier": 0.5},
+    "gpt2": DROPOUT,  # learned positions
+    "phi3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+OFF_THE_TREE = {
+    "bloom": {},  # ALiBi
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+}
+ALL = ON_THE_TREE | OFF_THE_TREE
+
+
+def save_architecture(name, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp() / f"architecture-{name}"
+    return str(folder) if folder.exists() else save_tiny_model(folder, name, **ALL[name])

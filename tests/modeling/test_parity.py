@@ -1,0 +1,86 @@
+"""The tuned path against the stock model's forward pass on each sequence alone."""
+
+import pytest
+import torch
+
+from rllib_llm.modeling import logprobs as logprobs_module
+from rllib_llm.modeling import tree_attention
+from rllib_llm.modeling.loading import load_policy
+from rllib_llm.modeling.packing import input_ids_of, split_by_budget
+from rllib_llm.modeling.source import ModelSpec
+from tests.architectures import ALL, ON_THE_TREE, save_architecture
+from tests.plain import branching_sequences, gradients, plain_outputs, stock_model
+
+TEMPERATURE = 0.7
+
+
+def loss_of(logprobs, entropy):
+    return (logprobs.exp() + 0.3 * logprobs + 0.5 * entropy).sum() / 60
+
+
+def assert_parity(folder, policy, budget, sequences=None):
+    sequences = sequences or branching_sequences()
+    stock = stock_model(folder)
+    inputs = [input_ids_of(sequence) for sequence in sequences]
+    for indices in split_by_budget(inputs, budget, policy.uses_tree):
+        part = [sequences[index] for index in indices]
+        actual = policy(policy.pack(part), TEMPERATURE)[:2]
+        expected = plain_outputs(stock, part, TEMPERATURE)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+        loss_of(*actual).backward()
+        loss_of(*expected).backward()
+    expected = gradients(stock)
+    assert max(gradient.abs().max() for gradient in expected.values()) > 0.01
+    torch.testing.assert_close(gradients(policy.model), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_log_probs_entropy_and_gradients_equal_the_stock_models(name, tmp_path_factory):
+    folder = save_architecture(name, tmp_path_factory)
+    policy = load_policy(ModelSpec(folder))
+    assert policy.uses_tree == (name in ON_THE_TREE), policy.plain_reason
+    for budget in (1, 40, 10_000):
+        assert_parity(folder, policy, budget)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_across_many_attention_blocks_and_logit_chunks(name, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tree_attention, "CPU_BLOCK_SIZE", 7)
+    monkeypatch.setattr(logprobs_module, "CPU_LOGITS_PER_CHUNK", 200)
+    folder = save_architecture(name, tmp_path_factory)
+    assert_parity(folder, load_policy(ModelSpec(folder)), 10_000)
+
+
+@pytest.mark.parametrize("options", [{"prefix_tree": False}, {"activation_checkpointing": True}])
+def test_options_do_not_change_the_gradient(tiny_model, options):
+    assert_parity(tiny_model, load_policy(ModelSpec(tiny_model, **options)), 60)
+
+
+def test_only_sampled_tokens_of_a_conversation_count(tiny_model):
+    sequences = branching_sequences(seed=1)
+    for sequence in sequences:
+        sequence.loss_mask[-3:-1] = False  # an observation between two turns
+    assert_parity(tiny_model, load_policy(ModelSpec(tiny_model)), 10_000, sequences)
+
+
+def test_a_head_that_does_something_unknown_is_noticed(tiny_model, monkeypatch):
+    model_class = type(stock_model(tiny_model))
+    forward = model_class.forward
+
+    def with_scaled_logits(self, *args, **kwargs):
+        output = forward(self, *args, **kwargs)
+        output.logits = output.logits * 1.5
+        return output
+
+    monkeypatch.setattr(model_class, "forward", with_scaled_logits)
+    policy = load_policy(ModelSpec(tiny_model))
+    assert "output head" in policy.plain_reason
+    assert_parity(tiny_model, policy, 10_000)
+
+
+def test_bf16_computes_under_autocast_over_fp32_weights(tiny_model):
+    policy, sequences = load_policy(ModelSpec(tiny_model, precision="bf16")), branching_sequences()
+    logprobs = policy(policy.pack(sequences), 1.0).logprobs
+    gap = (logprobs - plain_outputs(stock_model(tiny_model), sequences)[0]).abs().max()
+    assert 1e-4 < gap < 0.05
+    assert {weight.dtype for weight in policy.parameters()} == {logprobs.dtype} == {torch.float32}

@@ -1,0 +1,44 @@
+import contextlib
+
+from rllib_llm.envs import PromptEnv
+from rllib_llm.modeling.source import inspect_model
+from rllib_llm.rollout.chat import ChatFormat
+from rllib_llm.rollout.conversation import Limits
+from rllib_llm.rollout.engine import Sampling
+from rllib_llm.rollout.rollouts import GroupRequest, Rollout, Task
+from rllib_llm.trajectory import Row
+
+
+class ScriptedEngine:
+    """Answers each turn with the next list of token ids, so that a test can choose the split."""
+
+    def __init__(self, *turns):
+        self._turns, self._waiting, self.contexts = list(turns), [], []
+
+    def session(self, sampling):
+        return contextlib.nullcontext()
+
+    def submit(self, request):
+        self._waiting.append(request)
+
+    def step(self):
+        requests, self._waiting = self._waiting, []
+        for request in requests:
+            self.contexts.append(request.context.tolist())
+            for token in self._turns.pop(0):
+                if not request.finished:
+                    request.append(token, -1.0)
+        return requests
+
+
+def play(model, engine, env=PromptEnv, *, prompt="hi", size=1, limits=None, chat=None, **options):
+    task = Task(
+        env,
+        ChatFormat(inspect_model(model), **(chat or {})),
+        limits or Limits(100, 20, 200, 4),
+        grader_for=lambda row: None,
+        **options,
+    )
+    request = GroupRequest(0, Row(0, "test", "row 1", prompt), size, seed=0)
+    [group] = Rollout(engine, task).run([request], Sampling())
+    return group.episodes
