@@ -32,11 +32,11 @@ class TextAlgorithm(Lifecycle):
         self._stop_if_mostly_failed(rollouts.sampled)
         sampled_at = time.perf_counter()
 
-        batch = TrainBatch(rollouts.kept)
+        batch = TrainBatch(rollouts.described)
         self._compute_advantages(batch)
         scored_at = time.perf_counter()
 
-        reports, update_metrics = self._update(batch)
+        reports, update_metrics = self._update(batch, trainable=bool(rollouts.kept))
         self._counters_after(rollouts)
         self._publish_weights()
 
@@ -46,7 +46,9 @@ class TextAlgorithm(Lifecycle):
             "update_actor": time.perf_counter() - scored_at,
         }
         self._journal.record_training(
-            self._totals.iterations, rollouts.sampled, batch.mean_advantages()
+            self._totals.iterations,
+            rollouts.sampled,
+            batch.mean_advantages() if rollouts.kept else {},
         )
         self._iteration_result = self._describe(rollouts, batch, reports, seconds) | update_metrics
 
@@ -111,7 +113,7 @@ class TextAlgorithm(Lifecycle):
             kl_estimator=recipe.kl_estimator,
         )
 
-    def _update(self, batch: TrainBatch) -> tuple[list[UpdateReport], Metrics]:
+    def _update(self, batch: TrainBatch, trainable: bool) -> tuple[list[UpdateReport], Metrics]:
         config, recipe, totals = self.config, self._recipe, self._totals
         batches = batch.optimizer_steps(
             recipe.sizes.num_batches_per_update,
@@ -119,6 +121,7 @@ class TextAlgorithm(Lifecycle):
             config.max_response_tokens,
             config.mask_truncated,
         )
+        batches = batches if trainable else []
         plan = plan_update(batch.samples, batches, recipe.objective, self._learners.count)
         steps = [
             recipe.step_settings(totals.optimizer_steps + number, totals.turns)
@@ -138,10 +141,12 @@ class TextAlgorithm(Lifecycle):
         totals.sequences_trained += config.num_epochs * sum(map(len, batches))
         measured = metrics.update_metrics(reports) | metrics.balance_metrics(plan)
         measured["actor/lr"] = metrics.mean(step.lr for step in rates)
-        if not recipe.objective.kl_coeff:
-            measured["actor/reference_kl"] = torch.mean(batch.kl).item()  # NaN without a reference
+        if not config.kl_coeff:
+            del measured["actor/reference_kl"]
+        elif config.kl_in_reward:
+            measured["actor/reference_kl"] = torch.mean(batch.kl).item()
         if not recipe.has_critic:
-            measured["critic/vf_loss"] = float("nan")
+            del measured["critic/vf_loss"]
         if measured["actor/skipped_updates"]:
             self._journal.note(
                 "A gradient was not finite, so its step was skipped. Try a lower lr."
@@ -181,7 +186,7 @@ class TextAlgorithm(Lifecycle):
             "rollout/dropped_prompts": rollouts.dropped_prompts,
             "rollout/runners_replaced": self._runners.num_replaced,
             "epochs": order.epochs_at(self._totals.position) if order else 0.0,
-            "sample": results.sample_of(rollouts.kept or rollouts.sampled),
+            "sample": results.sample_of(rollouts.described),
         }
 
     def _note_failures(self, groups: Sequence[Group]) -> tuple[list[str], list[str]]:

@@ -93,8 +93,12 @@ class Checkpoint:
                 names = [file["name"] for file in manifest["files"]]
                 if any(key not in manifest for key in _REQUIRED) or any("/" in n for n in names):
                     raise ValueError
+                numbers = [manifest["saved_at"], *manifest["counters"].values()]
+                numbers += [file[key] for file in manifest["files"] for key in ("bytes", "crc32")]
+                if not all(isinstance(number, int | float) for number in numbers):
+                    raise ValueError
                 return cls(folder, manifest)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise _damaged(folder, MANIFEST, "cannot be read") from error
         raise CheckpointError(
             f"{folder} has checkpoint format {manifest['format_version']}, and this version of "

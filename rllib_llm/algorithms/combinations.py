@@ -3,15 +3,26 @@
 import itertools
 from collections.abc import Iterator
 
-from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.algorithms.recipe import Recipe, has_vllm
 from rllib_llm.algorithms.settings import Settings
 from rllib_llm.errors import ConfigError
 from rllib_llm.training.advantages import GROUP_ESTIMATORS
 
+VLLM_OPTIONS_WE_SET = (
+    "model",
+    "dtype",
+    "tensor_parallel_size",
+    "logprobs_mode",
+    "generation_config",
+    "skip_tokenizer_init",
+    "weight_transfer_config",
+    "worker_extension_cls",
+)
+
 
 def check_combinations(settings: Settings) -> None:
     recipe = Recipe(settings)
-    checks = (_task, _objective, _optimiser, _scale)
+    checks = (_task, _objective, _optimiser, _scale, _engine)
     for problem in itertools.chain.from_iterable(check(settings, recipe) for check in checks):
         raise ConfigError(problem)
 
@@ -90,8 +101,28 @@ def _scale(s: Settings, recipe: Recipe) -> Iterator[str]:
         yield "Generation can overlap with training only in an actor. Set num_env_runners."
     if s.sharding == "fsdp" and s.num_learners < 2:
         yield "sharding fsdp splits the model between learners. Set num_learners to 2 or more."
-    if s.num_learners and recipe.learner_gpus and not s.num_env_runners:
+    if s.num_learners and recipe.learner_gpus and not recipe.num_runners:
         yield "With learners on GPUs, this process would sample on a CPU. Set num_env_runners."
+    if recipe.colocate:
+        if recipe.num_runners != max(s.num_learners, 1):
+            yield "colocate pairs each learner with one runner. Remove num_env_runners."
+        if s.tensor_parallel_size > 1:
+            yield "tensor_parallel_size needs its own GPUs. Set num_env_runners, not colocate."
+        if s.max_staleness:
+            yield "Under colocate, sampling and training take turns. Remove it or max_staleness."
+
+
+def _engine(s: Settings, recipe: Recipe) -> Iterator[str]:
+    if recipe.engine == "vllm":
+        if s.top_p < 1:
+            yield "top_p changes vLLM's log-probs. Remove it, or use engine: torch."
+        if taken := set(s.engine_kwargs or ()) & set(VLLM_OPTIONS_WE_SET):
+            yield f"vLLM's {min(taken)} follows from other settings. Remove it from engine_kwargs."
+        if not has_vllm():
+            yield "vLLM is not installed. Install the vllm extra, or use engine: torch."
+        return
+    if s.tensor_parallel_size > 1:
+        yield "Only vLLM has tensor parallelism. Set engine to vllm."
     if unknown := set(s.engine_kwargs or ()) - {"max_sequences", "max_cached_tokens"}:
         yield (
             f"The torch engine has no option {min(unknown)!r}. "

@@ -8,7 +8,7 @@ from typing import Any, Self
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from rllib_llm.algorithms import ray_private
+from rllib_llm.algorithms import ray_private, shipping
 from rllib_llm.algorithms.combinations import check_combinations
 from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.algorithms.learner import TextLearner
@@ -73,6 +73,7 @@ class TextAlgorithmConfig(AlgorithmConfig, Settings):
         AlgorithmConfig.__init__(self, algo_class)
         Settings.__init__(self)
         self.env_config = {}
+        self.user_code: Any = None
         self.env_runner_cls = TextEnvRunner
         self.log_sys_usage = False  # it would replace our perf/* metrics
         ray_private.stop_syncing_runner_states(self)
@@ -102,7 +103,7 @@ class TextAlgorithmConfig(AlgorithmConfig, Settings):
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
         for given, value in config_dict.items():
             key = SPELLINGS.get(given, given)
-            if key not in self._keys() and key not in ray_private.TRIAL_KEYS:
+            if key not in (*self._keys(), *ray_private.TRIAL_KEYS, shipping.KEY):
                 raise self._refusal(key, self._keys())
             setattr(self, key, value)
         return self
@@ -112,17 +113,20 @@ class TextAlgorithmConfig(AlgorithmConfig, Settings):
         self._check_for_ignored_keys()
         changed = self._changed_keys()
         keys = [key for key in self._keys() if key not in INHERITED or key in changed]
-        return copy.deepcopy({key: shielded(getattr(self, key)) for key in keys})
+        values = copy.deepcopy({key: shielded(getattr(self, key)) for key in keys})
+        return values | shipping.code_for(vars(self))
 
     def serialize(self) -> dict[str, Any]:
         return {
             key: plain_value(value if key in DATASET_KEYS else unwrapped(value))
             for key, value in self.to_dict().items()
+            if key != shipping.KEY
         }
 
     def validate(self) -> None:
         """Replaces RLlib's checks, which concern only keys that are refused here."""
         self._check_for_ignored_keys()
+        shipping.unpack_code(self.user_code)
         if self.framework_str != "torch":
             raise ConfigError(f"framework is {self.framework_str!r}, but must be torch.")
         for key, field in SETTINGS.items():
@@ -165,7 +169,7 @@ class TextAlgorithmConfig(AlgorithmConfig, Settings):
 
     def _check_for_ignored_keys(self) -> None:
         """Finds what was set as an attribute, or through one of RLlib's builder methods."""
-        allowed = {*self._keys(), *ray_private.TRIAL_KEYS}
+        allowed = {*self._keys(), *ray_private.TRIAL_KEYS, shipping.KEY}
         for key in self._changed_keys():
             if key not in allowed:
                 raise self._refusal(key.lstrip("_"), self._keys())

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from ray.rllib.env.env_runner import EnvRunner
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import use_assigned_cpus
 from rllib_llm.algorithms.rl_module import TextRLModule
+from rllib_llm.algorithms.shipping import unpack_code
 from rllib_llm.algorithms.task_spec import TaskSpec
 from rllib_llm.envs import PromptEnv
 from rllib_llm.errors import UserError
+from rllib_llm.rollout.conversation import Limits
 from rllib_llm.rollout.engine import Engine, Sampling
 from rllib_llm.rollout.plain_engine import PlainEngine
 from rllib_llm.rollout.rollouts import GroupRequest, Rollout
@@ -54,10 +56,12 @@ class TextEnvRunner(EnvRunner):
         self.module: Any = None
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
         self._engine: Engine | None = None
+        self._vllm: Any = None
         self._weights_serial = 0
         self._task_id: str | None = None
         self._open_task = contextlib.ExitStack()
-        if self.worker_index:
+        unpack_code(config.user_code)
+        if self.worker_index and config.engine != "vllm":
             self.make_module(on_gpu=bool(config.num_gpus_per_env_runner))
 
     def make_module(self, shared: TextRLModule | None = None, on_gpu: bool = False) -> None:
@@ -76,16 +80,19 @@ class TextEnvRunner(EnvRunner):
             self._task_of = self._open_task.enter_context(task.open())
             self._task_id = task.id
 
-    def load_weights(self, chunk: bytes) -> None:
-        weights = safetensors.torch.load(chunk)
-        self.module.set_state({n: w for n, w in weights.items() if n.startswith("model.")})
+    def load_weights(self, chunks: Iterable[bytes]) -> None:
+        if self._vllm:
+            self._vllm.load_weights(chunks)
+            return
+        for weights in map(safetensors.torch.load, chunks):
+            self.module.set_state({n: w for n, w in weights.items() if n.startswith("model.")})
 
     def sample(self, request: SampleRequest) -> list[Group]:
-        assert self._engine is not None
         self.open_task(request.task)
+        if self._engine is None:
+            self._engine = self._vllm = self._start_vllm(request.task.limits)
         if request.weights.serial != self._weights_serial:
-            for chunk in request.weights.chunks:
-                self.load_weights(ray.get(chunk))
+            self.load_weights(map(ray.get, request.weights.chunks))
             self._weights_serial = request.weights.serial
         rollout = Rollout(self._engine, self._task_of(request.split), request.weights.version)
         return rollout.run(request.groups, request.sampling, self.on_progress)
@@ -100,7 +107,7 @@ class TextEnvRunner(EnvRunner):
             return self.worker_index, RuntimeError(f"A runner failed:\n{traceback.format_exc()}")
 
     def assert_healthy(self) -> None:
-        assert self._engine is not None or not self.worker_index
+        assert self._engine or self.config.engine == "vllm" or not self.worker_index
 
     def get_spaces(self) -> dict[str, Any]:
         env = PromptEnv()
@@ -119,3 +126,21 @@ class TextEnvRunner(EnvRunner):
     def stop(self) -> None:
         self._open_task.close()
         self._task_id = None
+        if self._vllm:
+            self._vllm.close()
+
+    def _start_vllm(self, limits: Limits) -> Any:
+        """With the first request, when the learners have taken their share of a common GPU."""
+        from rllib_llm.rollout.vllm_engine import VllmEngine  # an optional dependency
+
+        config, length = self.config, limits.max_episode_tokens
+        if limits.max_turns == 1:
+            length = min(length, limits.max_prompt_tokens + limits.max_response_tokens)
+        return VllmEngine(
+            Recipe(config).model_spec,
+            max_length=length,
+            has_stop_strings=bool(config.stop_strings),
+            tensor_parallel_size=config.tensor_parallel_size,
+            colocate=config.colocate,
+            options=config.engine_kwargs,
+        )

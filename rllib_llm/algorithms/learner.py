@@ -15,11 +15,13 @@ from torch import Tensor
 from rllib_llm.algorithms.ray_private import LearnerOverrides
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import use_assigned_cpus
+from rllib_llm.algorithms.shipping import unpack_code
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.packing import PackedBatch
 from rllib_llm.modeling.policy import Policy, TokenOutputs
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.training.flops import peak_flops
+from rllib_llm.training.host_memory import keep_freed_memory
 from rllib_llm.training.optimizer import Optimizer
 from rllib_llm.training.parallel import Team, shard, whole
 from rllib_llm.training.reference import Frozen, initial_adapter, separate_model
@@ -42,8 +44,13 @@ class LearnerInfo:
 class TextLearner(LearnerOverrides, TorchLearner):
     def build(self) -> None:
         use_assigned_cpus()
+        unpack_code(self.config.user_code)
+        # Loads a user's loss from its file, so that the requests that name it can be unpickled.
+        self._objective = Recipe(self.config).objective
         self.rank = dist.get_rank() if self.config.num_learners > 1 else 0
         super().build()
+        if self.device.type == "cpu":
+            keep_freed_memory()
         wrapped = self.module[DEFAULT_MODULE_ID]
 
         def forward(packed: PackedBatch, temperature: float) -> TokenOutputs:
@@ -122,12 +129,13 @@ class TextLearner(LearnerOverrides, TorchLearner):
                 reserved_bytes=torch.cuda.max_memory_reserved(self.device),
             )
             torch.cuda.reset_peak_memory_stats(self.device)
+            if self.config.colocate:
+                torch.cuda.empty_cache()  # vLLM is about to wake
         return report
 
     def compute_loss_for_module(self, *, batch: Any, fwd_out: Any, **kwargs: Any) -> Tensor:
         """RLlib's entry to the loss that `update` minimises, for one micro-batch."""
-        objective = Recipe(self.config).objective
-        return objective.loss(TokenOutputs(**fwd_out), batch["samples"])[0]
+        return self._objective.loss(TokenOutputs(**fwd_out), batch["samples"])[0]
 
     def chunk_names(self, kind: StateKind) -> list[list[str]]:
         chunks: list[list[str]] = []

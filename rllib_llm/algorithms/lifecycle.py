@@ -8,7 +8,7 @@ import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.tune import PlacementGroupFactory
 
-from rllib_llm.algorithms import persistence, ray_private
+from rllib_llm.algorithms import persistence, ray_private, shipping
 from rllib_llm.algorithms.checkpoint import Checkpoint
 from rllib_llm.algorithms.checkpoint_history import new_checkpoint_folder
 from rllib_llm.algorithms.env_runner import Weights
@@ -16,12 +16,14 @@ from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.journal import Journal
 from rllib_llm.algorithms.learners import KINDS, Learners
 from rllib_llm.algorithms.persistence import Counters
+from rllib_llm.algorithms.portable_values import DATASET_KEYS, InMemory
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import bundles_for, check_cluster_has, use_assigned_cpus
 from rllib_llm.algorithms.runners import Runners
 from rllib_llm.algorithms.sampler import Sampler
 from rllib_llm.algorithms.standalone import MODEL_FOLDER
 from rllib_llm.storage import Folder, Location
+from rllib_llm.training.host_memory import return_freed_memory
 from rllib_llm.training.metrics import Metrics
 
 
@@ -69,6 +71,8 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
         if runner:
             runner.open_task(job.task)
             runner.make_module(shared=learner.text_module if learner else None)
+        if config.engine == "vllm" and self._recipe.model_spec.lora_adapter:
+            self._publish_weights()  # vLLM starts from the base model
         for note in job.notes:
             self._journal.note(note)
         if config.prefix_tree and (reason := self._learners.info.plain_reason):
@@ -146,6 +150,14 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
         self.learner_group.set_weights(weights)
         self._publish_weights()
 
+    def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Every result carries the config, but should not carry users' rows and code with it."""
+        filled: dict[str, Any] = super().get_auto_filled_metrics(*args, **kwargs)
+        config = filled.get("config", {})
+        config.pop(shipping.KEY, None)
+        config |= {k: repr(config[k]) for k in DATASET_KEYS if isinstance(config.get(k), InMemory)}
+        return filled
+
     def restore_env_runners(self, env_runner_group: Any) -> list[int]:
         return []  # `Runners` does it within the iteration
 
@@ -157,6 +169,7 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
             self._sampler.close()
             self._journal.close()
             super().cleanup()
+            return_freed_memory()
 
     @classmethod
     def _resolved(cls, given: Any) -> Any:
@@ -169,10 +182,17 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
         config.algo_class = cls
         config.validate()
         recipe = Recipe(config)
-        config.num_gpus_per_learner = recipe.learner_gpus
-        config.num_gpus_per_env_runner = recipe.runner_gpus
-        config.seed = int(config.seed)
-        return config
+        return config.update_from_dict(
+            {
+                "engine": recipe.engine,
+                "colocate": recipe.colocate,
+                "num_env_runners": recipe.num_runners,
+                "num_gpus_per_learner": recipe.learner_gpus,
+                "num_gpus_per_env_runner": recipe.runner_gpus,
+                "seed": int(config.seed),
+                **shipping.code_for(vars(config)),
+            }
+        )
 
     def _begin_iteration(self) -> None:
         if not self._has_begun:

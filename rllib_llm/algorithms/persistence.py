@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from rllib_llm.algorithms import shipping
 from rllib_llm.algorithms.checkpoint import Checkpoint, write_checkpoint
 from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.learners import KINDS, Learners
@@ -43,20 +44,19 @@ def save(
     counters: Counters,
     evaluation: Metrics,
 ) -> None:
+    values = {key: value for key, value in config.to_dict().items() if key != shipping.KEY}
     description = {
         "algorithm": config.algo_class.__name__,
         "counters": dataclasses.asdict(counters),
         "evaluation": {k: v if math.isfinite(v) else None for k, v in evaluation.items()},
         "model": dataclasses.asdict(Recipe(config).model_spec),
         "config": config.serialize(),
-        "python_only_keys": [
-            key for key, value in config.to_dict().items() if _is_lost(key, value)
-        ],
+        "python_only_keys": [key for key, value in values.items() if _is_lost(key, value)],
         "data_fingerprint": _fingerprint(job),
         "shapes": learners.each(lambda it: _shapes(it.policy))[0],
     }
     # What RLlib's Algorithm.from_checkpoint reads. A restore and an export need neither file.
-    arguments = ({key: unwrapped(value) for key, value in config.to_dict().items()},)
+    arguments = ({key: unwrapped(value) for key, value in values.items()},)
     for_rllib = {
         "class_and_ctor_args.pkl": cloudpickle.dumps(
             {"class": config.algo_class, "ctor_args_and_kwargs": (arguments, {})}

@@ -1,5 +1,6 @@
 """What the settings come to, once every "auto" and every name is resolved."""
 
+import importlib.util
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,9 @@ from rllib_llm.training.schedule import learning_rate, peak_rate
 from rllib_llm.user_code import is_reference, load_object
 
 STALE_IMPORTANCE_CAP = 2.0
+# Shares for Ray's scheduler, not limits on memory. No GPU has room for two runners, and what each
+# leaves is the best fit for exactly one learner.
+COLOCATED_RUNNER_GPUS, COLOCATED_LEARNER_GPUS = 0.625, 0.375
 
 
 class Recipe:
@@ -31,15 +35,37 @@ class Recipe:
 
     @cached_property
     def learner_gpus(self) -> float:
-        return _gpus(self._settings.num_gpus_per_learner)
+        gpus = _gpus(self._settings.num_gpus_per_learner)
+        return COLOCATED_LEARNER_GPUS if gpus and self.colocate else gpus
 
     @cached_property
     def runner_gpus(self) -> float:
-        return _gpus(self._settings.num_gpus_per_env_runner)
+        s = self._settings
+        gpus = _gpus(s.num_gpus_per_env_runner)
+        if gpus and self.colocate:
+            return COLOCATED_RUNNER_GPUS
+        return gpus * s.tensor_parallel_size if s.num_gpus_per_env_runner == "auto" else gpus
+
+    @cached_property
+    def engine(self) -> str:
+        s = self._settings
+        if s.engine != "auto":
+            return s.engine
+        is_possible = s.top_p == 1 and _gpus(s.num_gpus_per_env_runner) and has_vllm()
+        return "vllm" if is_possible else "torch"
 
     @property
-    def engine(self) -> str:
-        return "torch"
+    def num_runners(self) -> int:
+        """vLLM needs a process of its own, so by default it gets one beside each learner."""
+        s = self._settings
+        needs_own = self.engine == "vllm" or s.colocate
+        return s.num_env_runners or (max(s.num_learners, 1) if needs_own else 0)
+
+    @property
+    def colocate(self) -> bool:
+        s = self._settings
+        is_implied = self.engine == "vllm" and not s.num_env_runners
+        return s.colocate or bool(is_implied and _gpus(s.num_gpus_per_learner))
 
     @property
     def precision(self) -> str:
@@ -126,6 +152,10 @@ class Recipe:
         lr = learning_rate(step, peak, s.lr_warmup_steps, s.lr_decay_steps, s.lr_min)
         betas = (float(s.adam_betas[0]), float(s.adam_betas[1]))
         return StepSettings(lr, s.vf_lr, s.weight_decay, s.grad_clip, betas)
+
+
+def has_vllm() -> bool:
+    return importlib.util.find_spec("vllm") is not None
 
 
 def _gpus(requested: float | str) -> float:

@@ -21,13 +21,13 @@ def bundles_for(config: Any) -> list[Bundle]:
     if learner_cpus == "auto":
         learner_cpus = 0 if recipe.learner_gpus else 1
     learner = {"CPU": learner_cpus, "GPU": recipe.learner_gpus}
-    workers = [runner | config.custom_resources_per_env_runner] * config.num_env_runners
+    workers = [runner | config.custom_resources_per_env_runner] * recipe.num_runners
     workers += [learner | config.custom_resources_per_learner] * config.num_learners
 
     main_cpus = config.num_cpus_for_main_process
     if main_cpus == "auto":
         spare = _largest_node_cpus() - sum(bundle["CPU"] for bundle in workers)
-        computes = not (config.num_learners and config.num_env_runners)
+        computes = not (config.num_learners and recipe.num_runners)
         # Tune drops an empty bundle, which would shift the others, hence a sliver at least.
         main_cpus = (
             max(spare, 0.01) if computes and not recipe.learner_gpus else min(max(spare, 0.01), 1)

@@ -28,7 +28,7 @@ def performance_metrics(
     peak_flops: float,
 ) -> Metrics:
     """`seconds` has dataloading, adv and update_actor, which make up the iteration."""
-    tokens, total = total_tokens(rollouts.kept), sum(seconds.values())
+    tokens, total = total_tokens(rollouts.described), sum(seconds.values())
     generated = sum(episode.response_length for episode in episodes_of(rollouts.sampled))
     flops = sum(report.sums["flops"] for report in reports)
     return {

@@ -32,6 +32,11 @@ class Rollouts:
     next_position: int = 0
     seconds: float = 0.0
 
+    @property
+    def described(self) -> list[Group]:
+        """What the batch's metrics are about. Where nothing was kept, they should not be NaN."""
+        return self.kept or self.sampled
+
 
 class Sampler:
     def __init__(self, settings: Settings, job: Job, runners: Runners):

@@ -32,8 +32,7 @@ def play_held_out(config: Any, job: Job, checkpoint: Checkpoint | None) -> list[
     try:
         runner.open_task(job.task)
         runner.make_module(on_gpu=bool(Recipe(config).runner_gpus))
-        for chunk in checkpoint.chunks("weights") if checkpoint else ():
-            runner.load_weights(chunk)
+        runner.load_weights(checkpoint.chunks("weights") if checkpoint else ())
         return runner.sample(evaluation_request(config, job, Weights()))
     finally:
         runner.stop()

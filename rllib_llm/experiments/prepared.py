@@ -13,8 +13,8 @@ from ray.tune.search.variant_generator import generate_variants
 
 import rllib_llm
 from rllib_llm.algorithms.algorithm import TextAlgorithm
-from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.portable_values import portable, shielded
+from rllib_llm.algorithms.shipping import code_for
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
 from rllib_llm.experiments.spaces import with_spaces
 from rllib_llm.experiments.spec import NamedExperiment
@@ -51,6 +51,8 @@ def prepare(experiment: NamedExperiment) -> Prepared:
         if is_ours:
             origin = Path.cwd() if key in experiment.overridden else base
             space[key] = shielded(portable(key, space[key], origin))
+    if is_ours:
+        space |= code_for(space)
     drawn = generate_variants({"config": space}, random_state=np.random.default_rng(0))
     first_few = (trial["config"] for _, trial in itertools.islice(drawn, MAX_VARIANTS_CHECKED))
     check = _our_config if is_ours else _stock_config

@@ -80,6 +80,6 @@ def _evaluation_config(values: dict[str, Any], given: dict[str, Any]) -> Any:
     if values.get("eval_dataset") is None and values.get("env") is None:
         raise ConfigError("There is nothing to score it on. Give --dataset, or --task.")
     values["dataset"] = values.get("eval_dataset")  # the training data need not be at hand
-    config = GRPOConfig().update_from_dict(values)
+    config = GRPOConfig().update_from_dict(values | {"engine": "torch"})
     config.validate()
     return config

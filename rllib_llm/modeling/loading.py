@@ -65,21 +65,28 @@ def add_lora(model: Any, spec: ModelSpec) -> Any:
     try:
         if spec.lora_adapter:
             return peft.PeftModel.from_pretrained(model, spec.lora_adapter, is_trainable=True)
-        targets = spec.lora_target_modules
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=spec.lora_rank,
-            lora_alpha=spec.lora_alpha or 2 * spec.lora_rank,
-            target_modules=targets if isinstance(targets, str) else list(targets),
-        )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(spec.seed)
-            return peft.get_peft_model(model, config)
+            return peft.get_peft_model(model, lora_config(spec))
     except (ValueError, RuntimeError, OSError) as error:
         raise ModelError(
             f"Cannot put LoRA on {spec.model_id!r}: {first_line(error)} "
             "Check lora_adapter and lora_target_modules."
         ) from error
+
+
+def lora_config(spec: ModelSpec) -> Any:
+    import peft
+
+    if spec.lora_adapter:
+        return peft.PeftConfig.from_pretrained(spec.lora_adapter)
+    targets = spec.lora_target_modules
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=spec.lora_rank,
+        lora_alpha=spec.lora_alpha or 2 * spec.lora_rank,
+        target_modules=targets if isinstance(targets, str) else list(targets),
+    )
 
 
 def decoder_layers(model: Any) -> list[torch.nn.Module]:

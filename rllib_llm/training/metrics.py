@@ -52,7 +52,7 @@ def rollout_metrics(
 ) -> Metrics:
     """`kept` is what is trained on; `sampled` also has what dynamic sampling left out."""
     everything = episodes_of(sampled)
-    played = [episode for episode in episodes_of(kept) if episode.sequences]
+    played = [episode for episode in episodes_of(kept or sampled) if episode.sequences]
     grades = [episode.grade for episode in everything if episode.grade]
     failures = sum(grade.error is not None for grade in grades)
     staleness = [weight_version - episode.weight_version for episode in everything]
@@ -103,19 +103,22 @@ def update_metrics(reports: Sequence[UpdateReport]) -> Metrics:
 
     norms = reports[0].grad_norms
     taken = [norm for norm in norms if math.isfinite(norm)]
-    tokens = total("tokens")
+    tokens, steps = total("tokens"), max(len(taken), 1)
+    # If no token had a gradient, the group that checked the sampler tells the entropy.
+    source = "" if tokens else "scored_"
     return {
-        "actor/loss": ratio(total("loss"), len(taken)),
-        "actor/pg_loss": ratio(total("pg_loss"), len(taken)),
-        "actor/grad_norm": mean(taken),
-        "actor/entropy": ratio(total("entropy"), tokens),
+        "actor/loss": total("loss") / steps,
+        "actor/pg_loss": total("pg_loss") / steps,
+        "actor/grad_norm": mean(taken) if norms else 0.0,
+        "actor/entropy": ratio(total(f"{source}entropy"), total(f"{source}tokens")),
         "actor/ppo_kl": total("ppo_kl") / max(tokens, 1),
         "actor/pg_clipfrac": total("pg_clipfrac") / max(tokens, 1),
         "actor/pg_clipfrac_lower": total("pg_clipfrac_lower") / max(tokens, 1),
-        "actor/reference_kl": ratio(total("reference_kl"), tokens),
+        "actor/reference_kl": total("reference_kl") / max(tokens, 1),
         "actor/optimizer_steps": len(norms),
         "actor/skipped_updates": len(norms) - len(taken),
-        "critic/vf_loss": ratio(total("vf_loss"), len(taken)),
+        "critic/vf_loss": total("vf_loss") / steps,
         "rollout/logprob_gap": ratio(total("logprob_gap"), total("compared_tokens")),
-        "perf/tree_saved_ratio": 1 - ratio(total("packed_tokens"), total("unpacked_tokens")),
+        "perf/tree_saved_ratio": (total("unpacked_tokens") - total("packed_tokens"))
+        / max(total("unpacked_tokens"), 1),
     }

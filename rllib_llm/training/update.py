@@ -112,9 +112,9 @@ class Updater:
     @torch.no_grad()
     def score(
         self, model: Policy, samples: Sequence[Sample], name: str, temperature: float, budget: int
-    ) -> float:
-        """Stores `model`'s log-probs under `name`, and the policy's values. Returns the FLOPs."""
-        flops = 0.0
+    ) -> UpdateReport:
+        """Stores `model`'s log-probs under `name`, and the policy's values."""
+        report = UpdateReport()
         for part in self._split(model, samples, budget, backward=False):
             batch = model.pack([sample.sequence for sample in part] or [_FILLER])
             outputs = model(batch, temperature)
@@ -122,8 +122,12 @@ class Updater:
                 scatter(part, name, outputs.logprobs)
                 if name == "old_logprobs" and outputs.values is not None:
                     scatter(part, "values", outputs.values)
-                flops += self._flops.count(batch, backward=False)
-        return flops
+                report.add(
+                    flops=self._flops.count(batch, backward=False),
+                    scored_entropy=outputs.entropy.sum().item(),
+                    scored_tokens=len(batch.targets),
+                )
+        return report
 
     def _find_old_logprobs(self, request: UpdateRequest, report: UpdateReport) -> None:
         """The first batch needs none: the weights have not moved when it is computed."""
@@ -137,7 +141,7 @@ class Updater:
             s for s in dict.fromkeys(later + request.witnesses) if "old_logprobs" not in s.per_token
         ]
         temperature, budget = request.objective.temperature, request.max_tokens_per_micro_batch
-        report.add(flops=self.score(self._policy, unknown, "old_logprobs", temperature, budget))
+        report.add(**self.score(self._policy, unknown, "old_logprobs", temperature, budget).sums)
         _compare_with_sampler(request.witnesses, report)
 
     def _split(

@@ -1,0 +1,30 @@
+"""Keeps glibc from handing freed tensors back to the system between steps.
+
+It maps every large block afresh, and on a CPU the page faults take up to a third of an update.
+"""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_DEFAULTS = {_M_TRIM_THRESHOLD: 64 * 2**20, _M_MMAP_MAX: 65_536}
+
+
+def keep_freed_memory() -> None:
+    if libc := _tunable_libc():
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    if libc := _tunable_libc():
+        for option, value in _DEFAULTS.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
+
+
+def _tunable_libc() -> ctypes.CDLL | None:
+    """None where the user has tuned the allocator, or it is another one."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not is_tuned else None

@@ -1,0 +1,70 @@
+"""A real vLLM in a real runner. `make test-vllm` runs these in an environment of their own."""
+
+import pytest
+import torch
+
+from tests.algorithms.helpers import (
+    has_learned,
+    rollouts_in,
+    running,
+    train,
+    varied_scores,
+)
+from tests.plain import plain_outputs, sequence_of, stock_model
+from tests.tiny import save_tiny_model
+
+# vLLM caches prefixes in blocks of 128 tokens on a CPU, so only a longer one can go stale.
+LONG_ROWS = [{"prompt": "a long header. " * 12 + f"task {number}"} for number in range(4)]
+SETTINGS = {"engine": "vllm", "dataset": LONG_ROWS, "temperature": 0.7, "precision": "fp32"}
+
+
+@pytest.fixture(scope="module")
+def model(ray_cluster, tmp_path_factory):
+    """With tied embeddings, and a head size that vLLM has kernels for."""
+    return save_tiny_model(
+        tmp_path_factory.mktemp("model"), hidden_size=128, initializer_range=0.05
+    )
+
+
+def largest_gap(folder, rows):
+    """Between vLLM's log-probs and those of the stock model in `folder`."""
+    sequences = [
+        sequence_of(
+            row["token_ids"][: -len(row["logprobs"])], row["token_ids"][-len(row["logprobs"]) :]
+        )
+        for row in rows
+    ]
+    assert min(len(sequence.token_ids) for sequence in sequences) > 128
+    expected = plain_outputs(stock_model(folder), sequences, SETTINGS["temperature"])[0]
+    return (torch.tensor([v for row in rows for v in row["logprobs"]]) - expected).abs().max()
+
+
+def assert_follows_the_learner(algorithm, model, folder):
+    results = train(algorithm, 2)
+    updated = algorithm.export_pretrained(folder / "updated")
+    results += train(algorithm, 1)
+    first, _, third = ([r for r in rollouts_in(folder) if r["iteration"] == n] for n in (1, 2, 3))
+    assert largest_gap(model, first) < 1e-3
+    assert largest_gap(updated, third) < 1e-3
+    assert largest_gap(model, third) > 0.05
+    assert all(result["rollout/logprob_gap"] < 1e-3 for result in results)
+    assert "vllm engine" in results[0]["setup"]
+    return results
+
+
+def test_full_updates_reach_vllm_and_the_run_learns(model, tmp_path):
+    with running(model, **SETTINGS, lr=2e-3, rollout_dir=tmp_path, colocate=True) as algorithm:
+        results = assert_follows_the_learner(algorithm, model, tmp_path)
+        results += train(algorithm, 17)
+    assert has_learned(results)
+    assert max(result["rollout/logprob_gap"] for result in results) < 1e-3
+
+
+def test_adapter_updates_reach_vllm_and_stop_strings_end_replies(model, tmp_path):
+    stops = list("abcdefgh")
+    options = {"lora_rank": 4, "reward": varied_scores, "stop_strings": stops}
+    with running(model, **SETTINGS, **options, rollout_dir=tmp_path) as algorithm:
+        assert_follows_the_learner(algorithm, model, tmp_path)
+    replies = [row["completion"] for row in rollouts_in(tmp_path) if "<" not in row["completion"]]
+    assert any(reply[-1:] in stops for reply in replies)
+    assert not any(stop in reply.removesuffix("ab")[:-1] for reply in replies for stop in stops)
