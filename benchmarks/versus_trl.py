@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 PARAMETERS = 134_515_008
 FLOP_PER_PARAMETER_AND_TOKEN = 8  # 2 to sample it, and 6 to train on it
 # Sequences per micro-batch: the fastest that --tune-trl found.
-TRL_MICRO_BATCH = {"short": 16, "fewshot": 2, "long": 4}
+TRL_MICRO_BATCH = {"short": 4, "fewshot": 1, "long": 2}
 
 
 def main() -> None:

@@ -7,6 +7,9 @@ from tools.local_ray import keep_ray_local
 
 keep_ray_local()
 os.environ.pop("AIR_VERBOSITY", None)
+os.environ.pop("RAY_ADDRESS", None)
+# Tiny models gain nothing from threads, and the tests run side by side.
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", RAY_worker_niceness="0")
 
 settings.register_profile(
     "seeded",

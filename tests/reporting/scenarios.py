@@ -1,6 +1,7 @@
 """Tune runs for `capture`. None of them passes `verbose`."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def impala(folder):
     )
     tune.run(
         "IMPALA", config=config, stop=STOP, storage_path=str(folder), callbacks=[CuratedReporter()]
+    )
+
+
+def grpo(folder):
+    from tests.algorithms.helpers import ROWS, tiny_config
+
+    config = tiny_config(os.environ["TINY_MODEL"], eval_dataset=ROWS[:2], evaluation_interval=2)
+    tune.run(
+        "GRPO", config=config, stop=STOP, storage_path=str(folder), callbacks=[CuratedReporter()]
     )
 
 

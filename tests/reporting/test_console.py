@@ -14,6 +14,9 @@ SCENARIOS = {
     "impala 0": ("impala", 0),
     "impala 1": ("impala", 1),
     "impala 2": ("impala", 2),
+    "grpo 0": ("grpo", 0),
+    "grpo 1": ("grpo", 1),
+    "grpo 2": ("grpo", 2),
     "tuner": ("ppo_in_a_tuner", 1),
     "details": ("one_imitation", 2),
     "terminal": ("watched_imitation", 1, 80),
@@ -24,12 +27,15 @@ SCENARIOS = {
 
 
 @pytest.fixture(scope="module")
-def outputs(tmp_path_factory):
+def outputs(tmp_path_factory, tiny_model):
     scenarios = {
         name: Scenario(f"tests.reporting.scenarios:{function}", *settings)
         for name, (function, *settings) in SCENARIOS.items()
     }
-    return capture(scenarios, tmp_path_factory.mktemp("console"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TINY_MODEL", tiny_model)
+        patch.delenv("HF_HUB_DISABLE_PROGRESS_BARS")  # quieting those is the product's job
+        return capture(scenarios, tmp_path_factory.mktemp("console"))
 
 
 def value_after(label, output):
@@ -42,12 +48,14 @@ def without_escapes(terminal_output):
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
-def test_stock_impala_keeps_the_budget(outputs, level):
-    assert_within_budget(outputs[f"impala {level}"], level, ITERATIONS)
+@pytest.mark.parametrize("name", ["impala", "grpo"])
+def test_a_run_keeps_the_budget(outputs, name, level):
+    assert_within_budget(outputs[f"{name} {level}"], level, ITERATIONS)
 
 
-def test_a_lower_level_prints_less(outputs):
-    zero, one, two = (len(outputs[f"impala {level}"].lines) for level in range(3))
+@pytest.mark.parametrize("name", ["impala", "grpo"])
+def test_a_lower_level_prints_less(outputs, name):
+    zero, one, two = (len(outputs[f"{name} {level}"].lines) for level in range(3))
     assert zero < one < two
 
 

@@ -15,7 +15,7 @@ from tests.plain import plain_outputs, sequence_of, stock_model
 from tests.tiny import save_tiny_model
 
 HEADER = list(range(4, 14))
-CONTEXTS = [HEADER + [20], HEADER + [21, 22, 23], [5]]
+CONTEXTS = [[*HEADER, 20], [*HEADER, 21, 22, 23], [5]]
 
 
 def requests_for(contexts=CONTEXTS, samples=3, max_tokens=40, **options):

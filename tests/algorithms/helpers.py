@@ -1,0 +1,66 @@
+"""A task that a tiny random model learns in a dozen iterations, and ways to look at a run."""
+
+import contextlib
+import statistics
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import safetensors.torch
+
+from rllib_llm import GRPOConfig
+
+ROWS = [{"prompt": f"task {number}", "answer": "x"} for number in range(10)]
+
+
+def share_of_x(completions, **_):
+    return [completion.count("x") / 4 for completion in completions]
+
+
+def tiny_config(model, kind=GRPOConfig, **settings):
+    defaults = {
+        "model_id": model,
+        "dataset": ROWS,
+        "reward": share_of_x,
+        "max_response_tokens": 4,
+        "num_unique_prompts_per_iter": 4,
+        "lr": 1e-2,
+    }
+    return kind().update_from_dict(defaults | settings)
+
+
+def varied_scores(completion_ids, **_):
+    """Never ties, so that every group has a gradient."""
+    return [sum(ids) / 100 + place / 1000 for place, ids in enumerate(completion_ids)]
+
+
+@contextlib.contextmanager
+def running(model, kind=GRPOConfig, **settings):
+    algorithm = tiny_config(model, kind, **settings).build_algo()
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
+def train(algorithm, iterations):
+    return [algorithm.train() for _ in range(iterations)]
+
+
+def has_learned(results):
+    scores = [result["rollout/unfiltered_score/mean"] for result in results]
+    return scores[0] < 0.2 and statistics.mean(scores[-3:]) > 0.6
+
+
+def tensors_of(algorithm, kind="weights"):
+    chunks = map(safetensors.torch.load, algorithm.get_state()[kind])
+    return {name: tensor for chunk in chunks for name, tensor in chunk.items()}
+
+
+def rollouts_in(folder):
+    files = sorted(Path(folder).glob("*.parquet"))
+    return [row for file in files for row in pq.read_table(file).to_pylist()]
+
+
+def samples_in(folder):
+    keys = ("iteration", "episode_id", "token_ids", "score", "weight_version")
+    return [[row[key] for key in keys] for row in rollouts_in(folder)]

@@ -1,0 +1,127 @@
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from rllib_llm import GRPO, DAPOConfig, GRPOConfig
+from rllib_llm.algorithms import recipe
+from rllib_llm.algorithms.batch_sizes import derive_batch_sizes
+from rllib_llm.algorithms.job import Job
+from rllib_llm.algorithms.recipe import Recipe
+from rllib_llm.errors import ConfigError, DataError
+from tests.algorithms.helpers import ROWS, tiny_config
+
+
+@pytest.mark.parametrize(
+    ("given", "derived"),
+    [
+        ((None, None, None, None), (16, 8, 128, 1)),
+        ((16, 8, 64, None), (16, 8, 64, 2)),
+        ((None, 16, 512, 16), (512, 16, 512, 16)),
+        ((4, None, 32, 2), (4, 16, 32, 2)),
+        ((None, None, 64, None), (8, 8, 64, 1)),
+        ((6, None, None, 3), (6, 8, 16, 3)),
+    ],
+)
+def test_batch_sizes_are_derived_from_any_consistent_subset(given, derived):
+    assert derive_batch_sizes(*given) == derived
+
+
+def test_a_contradiction_shows_both_products_and_values_that_work():
+    with pytest.raises(ConfigError, match=r"16 x 8 = 128.* 64 x 3 = 192.*per_iter=24.*update=2"):
+        derive_batch_sizes(16, 8, 64, 3)
+
+
+def test_the_defaults_suit_language_models():
+    config = GRPOConfig()
+    assert isinstance(config, AlgorithmConfig)
+    assert (config.lr, config.grad_clip, config.gamma, config.seed) == (1e-6, 1, 1, 0)
+    assert config.kl_coeff == config.weight_decay == config.eval_temperature == 0
+    dapo = DAPOConfig()
+    assert (dapo.clip_low, dapo.clip_high, dapo.clip_dual, dapo.kl_coeff) == (0.2, 0.28, 10, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"temperatur": 1}, "Did you mean 'temperature'"),
+        ({"train_batch_size": 4}, "num_unique_prompts_per_iter"),
+        ({"minibatch_size": 4}, "global_train_batch_size"),
+        ({"clip_param": 0.1}, "clip_low"),
+        ({"model": {}}, "model_id"),
+        ({"rollout_fragment_length": 5}, "would be ignored"),
+        ({"lr": "fast"}, "lr is 'fast', but must be a number"),
+        ({"lr": float("nan")}, "must be a number"),
+        ({"temperature": 0}, "above 0"),
+        ({"loss_aggregation": "token"}, "Did you mean 'token_mean'"),
+        ({"advantage": "rlo"}, "Did you mean 'rloo'"),
+        ({"generations_per_prompt": 1}, "compares the samples of a prompt"),
+        ({"kl_coeff": 0.1, "kl_estimator": "k1"}, "no expected gradient"),
+        ({"advantage": "distillation"}, "needs a teacher"),
+        ({"overlong_buffer_tokens": 5}, "must not exceed"),
+        ({"lr_warmup_steps": 10, "lr_decay_steps": 10}, "must exceed"),
+        ({"eval_generations_per_prompt": 4}, "eval_temperature"),
+        ({"max_staleness": 1}, "num_env_runners"),
+        ({"sharding": "fsdp"}, "num_learners"),
+        ({"engine": "vllm", "top_p": 0.9}, "top_p"),
+        ({"tensor_parallel_size": 2}, "Only vLLM"),
+        ({"colocate": True, "num_env_runners": 3}, "pairs each learner"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_with_the_reason(settings, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        tiny_config("model", **settings).validate()
+
+
+def test_a_key_set_in_any_other_way_is_not_ignored_either():
+    by_attribute = tiny_config("model")
+    by_attribute.learning_rate = 1
+    for config in (by_attribute, tiny_config("model").env_runners(num_envs_per_env_runner=4)):
+        with pytest.raises(ConfigError):
+            config.validate()
+    with pytest.raises(ConfigError, match=r"belongs in .generation\(\)"):
+        GRPOConfig().training(temperature=0.5)
+
+
+def test_rllibs_own_builders_set_the_keys_that_we_share():
+    config = tiny_config("model").env_runners(num_env_runners=2).learners(num_learners=2)
+    config.debugging(seed=3).framework("torch").validate()
+    copy = GRPOConfig().update_from_dict(pickle.loads(pickle.dumps(config.to_dict())))
+    assert (copy.num_env_runners, copy.num_learners, copy.seed) == (2, 2, 3)
+
+
+def test_relative_paths_are_resolved_where_they_are_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = GRPOConfig().task(dataset="a.jsonl", reward=["r.py:f"]).run(rollout_dir="out")
+    assert (config.dataset, config.reward) == (f"{tmp_path}/a.jsonl", [f"{tmp_path}/r.py:f"])
+    assert Path(config.rollout_dir) == tmp_path / "out"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "installed", "expected"),
+    [(1, True, ("vllm", 1, True)), (1, False, ("torch", 0, False)), (0, True, ("torch", 0, False))],
+)
+def test_auto_picks_vllm_where_it_is_installed_and_a_gpu_exists(
+    monkeypatch, gpus, installed, expected
+):
+    monkeypatch.setattr(recipe, "has_vllm", lambda: installed)
+    chosen = Recipe(tiny_config("model", num_gpus_per_learner=gpus, num_gpus_per_env_runner=gpus))
+    assert (chosen.engine, chosen.num_runners, chosen.colocate) == expected
+
+
+def test_more_gpus_than_the_cluster_has_is_an_error_and_not_a_wait(ray_cluster):
+    with pytest.raises(ConfigError, match="needs 1 GPU, but the cluster has 0"):
+        GRPO.default_resource_request(tiny_config("model", num_gpus_per_learner=1))
+
+
+def test_a_long_prompt_is_found_before_training_with_its_row(tiny_model):
+    settings = {"dataset": [*ROWS, {"prompt": "x" * 600}]}
+    job = Job(tiny_config(tiny_model, **settings))
+    assert re.match(
+        r"1 of 11 prompts are too long and are dropped: .*11 has 609 tokens", job.notes[0]
+    )
+    assert [job.training_row(position) for position in range(11)].count(None) == 1
+    with pytest.raises(DataError, match="11 has 609 tokens, and the limit is 508"):
+        Job(tiny_config(tiny_model, **settings, on_long_prompt="error"))

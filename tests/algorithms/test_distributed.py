@@ -1,0 +1,158 @@
+"""Real runner and learner actors, against one process doing the same."""
+
+import os
+import signal
+import time
+
+import pytest
+import ray
+import torch
+
+from rllib_llm import TextPPOConfig
+from rllib_llm.algorithms.learners import LearnerLostError
+from tests.algorithms.helpers import (
+    ROWS,
+    has_learned,
+    running,
+    samples_in,
+    tensors_of,
+    train,
+    varied_scores,
+)
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+UNEVEN = {
+    "reward": varied_scores,
+    "max_response_tokens": 20,
+    "max_tokens_per_micro_batch": 60,
+    "kl_coeff": 0.1,
+    "grad_clip": None,
+    "lr": 1e-3,
+}
+
+
+def first_gradients(algorithm):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    result, state = algorithm.train(), tensors_of(algorithm, "optimizer")
+    return result, {name: 10 * value for name, value in state.items() if name.endswith("exp_avg")}
+
+
+def process_ids(algorithm):
+    return algorithm.env_runner_group.foreach_env_runner(
+        lambda runner: os.getpid(), local_env_runner=False
+    )
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_two_learners_give_the_gradient_of_one_and_trade_checkpoints(
+    tiny_model, tmp_path, sharding
+):
+    team = {"num_learners": 2, "sharding": sharding}
+    with (
+        running(tiny_model, TextPPOConfig, **UNEVEN) as one,
+        running(tiny_model, TextPPOConfig, **UNEVEN, **team) as two,
+    ):
+        (expected, gradients), (result, shared) = first_gradients(one), first_gradients(two)
+        torch.testing.assert_close(shared, gradients, atol=1e-5, rtol=1e-4)
+        for key in ("actor/grad_norm", "actor/loss", "actor/entropy", "critic/vf_loss"):
+            assert result[key] == pytest.approx(expected[key], rel=1e-4)
+        assert result["global_seqlen/balanced_max"] < 0.52 * result["perf/total_num_tokens"]
+
+        for source, target in ((one, two), (two, one)):
+            source.train()
+            target.restore_from_path(source.save_to_path(tmp_path / "checkpoint"))
+            for part in ("weights", "optimizer"):
+                found, wanted = tensors_of(target, part), tensors_of(source, part)
+                torch.testing.assert_close(found, wanted, atol=0, rtol=0)
+        assert two.train()["actor/grad_norm"] == pytest.approx(one.train()["actor/grad_norm"], 1e-4)
+        two.export_pretrained(tmp_path / "model")
+        assert (tmp_path / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_a_learner_with_nothing_to_do_and_a_dead_one_cause_no_deadlock(tiny_model, sharding):
+    def one_scored(completions, **_):
+        return [1.0] + [None] * (len(completions) - 1)
+
+    settings = {"reward": one_scored, "num_unique_prompts_per_iter": 1, "entropy_coeff": 1.0}
+    with running(tiny_model, **settings, lora_rank=2) as one:
+        expected = first_gradients(one)[1]
+    with running(tiny_model, **settings, lora_rank=2, num_learners=2, sharding=sharding) as two:
+        result, found = first_gradients(two)
+        assert result["global_seqlen/balanced_min"] == 0
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+        ids = [each.get() for each in two.learner_group.foreach_learner(lambda it: os.getpid())]
+        os.kill(ids[1], signal.SIGKILL)
+        with pytest.raises(LearnerLostError):
+            two.train()
+
+
+def test_runners_give_the_rollouts_of_one_process_even_when_they_die_or_hang(tiny_model, tmp_path):
+    order = tmp_path / "order"
+
+    def obeys_orders(completion_ids, **_):
+        """Runs below a runner, and takes that runner down once for each order."""
+        try:
+            number = int(order.read_text())
+            order.unlink()
+            os.kill(os.getppid(), number)
+        except (FileNotFoundError, ValueError):
+            pass
+        return varied_scores(completion_ids)
+
+    settings = {
+        "reward": obeys_orders,
+        "lr": 1e-3,
+        "eval_dataset": ROWS[:3],
+        "evaluation_interval": 5,
+    }
+    for runners in (0, 1):
+        folder = tmp_path / str(runners)
+        with running(
+            tiny_model, **settings, num_env_runners=runners, rollout_dir=folder
+        ) as algorithm:
+            train(algorithm, 5)
+    with running(
+        tiny_model, **settings, num_env_runners=2, rollout_dir=tmp_path / "2"
+    ) as algorithm:
+        train(algorithm, 2)
+        order.write_text(str(int(signal.SIGKILL)))  # while sampling
+        assert algorithm.train()["rollout/runners_replaced"] == 1
+        while len(ids := process_ids(algorithm)) < 2:
+            algorithm.env_runner_group.probe_unhealthy_env_runners()
+            time.sleep(0.2)
+        for process in ids:  # while idle
+            os.kill(process, signal.SIGKILL)
+        results = train(algorithm, 2)
+    assert max(result["rollout/logprob_gap"] for result in results) < 1e-4
+    for part in ("", "evaluation"):
+        found = [samples_in(tmp_path / runners / part) for runners in "012"]
+        assert found[0] == found[1] == found[2] != []
+
+
+def test_a_runner_that_hangs_is_replaced_within_the_iteration(tiny_model):
+    with running(tiny_model, num_env_runners=2, sample_timeout_s=8) as algorithm:
+        algorithm.env_runner_group.foreach_env_runner_async(
+            lambda runner: time.sleep(600), remote_worker_ids=[1]
+        )
+        result = algorithm.train()
+    assert (result["rollout/runners_replaced"], result["num_episodes_lifetime"]) == (1, 32)
+
+
+def test_overlap_keeps_its_bound_and_learns(tiny_model):
+    with running(tiny_model, num_env_runners=1, max_staleness=2, lr=5e-3) as algorithm:
+        results = train(algorithm, 30)
+    assert [result["rollout/staleness/max"] for result in results] == [0, 1] + [2] * 28
+    assert has_learned(results) and results[5]["rollout/logprob_gap"] > 1e-3
+
+
+def test_an_error_in_a_runner_reaches_the_driver_as_it_is(tiny_model):
+    def one_score(completions, **_):
+        return [1.0]
+
+    with (
+        running(tiny_model, reward=one_score, num_env_runners=1) as algorithm,
+        pytest.raises(ValueError, match="one_score") as error,
+    ):
+        algorithm.train()
+    assert not isinstance(error.value, ray.exceptions.RayError)

@@ -1,0 +1,144 @@
+"""Real sweeps on a tiny model."""
+
+import itertools
+import json
+import signal
+
+import pytest
+from ray import tune
+
+from rllib_llm import GRPO, CuratedReporter
+from rllib_llm.cli.main import main
+from tests.algorithms.helpers import ROWS, samples_in, tiny_config
+from tests.experiments.helpers import assert_logs_count_to, lines_of, start, wait_for
+from tests.verl_metrics import VERL_METRICS
+
+pytestmark = pytest.mark.usefixtures("on_the_cluster")
+
+
+def histories(folder):
+    return [lines_of(file) for file in sorted(folder.glob("trial_*/result.json"))]
+
+
+def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tmp_path, capsys):
+    file = experiment(
+        {"lr": {"grid_search": [1e-4, 1e-2, 1e-7, 1e-6, 1e-5, 0.0]}},
+        stop={"training_iteration": 16},
+        scheduler={"type": "asha", "grace_period": 8, "reduction_factor": 2},
+    )
+    assert main(["train", file, "--output", str(tmp_path)]) == 0
+    runs = histories(tmp_path / "tiny")
+    assert len(runs) == 6 and sum(len(run) == 8 for run in runs) >= 2
+    assert len(runs[1]) == 16 and runs[1][-1]["evaluation/score/mean"] > 0.9
+    # One actor served them all, and each began with the initial weights.
+    assert len({run[0]["pid"] for run in runs}) == 1
+    assert len({(run[0]["actor/grad_norm"], run[0]["epochs"]) for run in runs}) == 1
+    output = capsys.readouterr().out
+    assert "trial 1: lr=0.01" in output and "in trial_00001, iteration" in output
+
+
+def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_path):
+    mutations = {
+        "lr": {"loguniform": [1e-3, 2e-2]},
+        "temperature": {"uniform": [0.6, 1.4]},
+        "clip_high": {"uniform": [0.1, 0.3]},
+        "kl_coeff": {"uniform": [0.01, 0.1]},
+    }
+    file = experiment(
+        {"lr": {"grid_search": [1e-2, 1e-6]}, "kl_coeff": 0.05, "evaluation_interval": 1},
+        stop={"training_iteration": 12},
+        metric="critic/score/mean",
+        scheduler={
+            "type": "pbt",
+            "perturbation_interval": 4,
+            "quantile_fraction": 0.5,
+            "synch": True,
+            "hyperparam_mutations": mutations,
+        },
+    )
+    assert main(["train", file, "--output", str(tmp_path)]) == 0
+    results = list(itertools.chain(*histories(tmp_path / "tiny")))
+    for key in mutations:
+        assert len({result["config"][key] for result in results}) > (2 if key == "lr" else 1)
+    for result in results:
+        config = result["config"]
+        assert result["actor/lr"] == config["lr"]
+        assert result["rollout/logprob_gap"] < 1e-4  # so both sides have the new temperature
+        penalty = config["kl_coeff"] * result["actor/reference_kl"]
+        assert result["actor/loss"] == pytest.approx(result["actor/pg_loss"] + penalty, abs=1e-6)
+    poor = histories(tmp_path / "tiny")[1]
+    assert (
+        poor[4]["actor/reference_kl"] > 100 * poor[3]["actor/reference_kl"]
+    )  # the other's weights
+
+
+def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "DIR": tmp_path}.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    store = (tmp_path / "mlflow").as_uri()
+    file = experiment(
+        {"lr": {"loguniform": [1e-4, 1e-2]}},
+        stop={"num_tokens_lifetime": 1000},
+        num_samples=2,
+        search_alg={"type": "optuna"},
+        loggers={
+            "mlflow": {"tracking_uri": store, "experiment_name": "tiny"},
+            "wandb": {"project": "tiny", "mode": "offline", "dir": str(tmp_path)},
+        },
+    )
+    assert main(["train", file, "--output", str(tmp_path)]) == 0
+    assert [len(run) for run in histories(tmp_path / "tiny")] == [2, 2]
+    client = mlflow.MlflowClient(store)
+    runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+    assert len(runs) == 2 and all(set(VERL_METRICS) <= run.data.metrics.keys() for run in runs)
+    logs = [file.read_bytes() for file in tmp_path.rglob("*.wandb")]
+    assert len(logs) == 2 and all(name.encode() in logs[0] for name in VERL_METRICS)
+
+
+def test_an_interrupted_sweep_resumes(experiment, tmp_path):
+    file = experiment({"seed": {"grid_search": [1, 2]}})
+    (tmp_path / "task" / "hold").write_text("3")
+    process = start("train", file, "--output", tmp_path)
+    wait_for((tmp_path / "task" / "held").exists, process)
+    process.send_signal(signal.SIGINT)
+    process.stderr.readline()
+    (tmp_path / "task" / "hold").unlink()
+    process.communicate()
+    assert process.returncode == 130
+    assert main(["train", file, "--output", str(tmp_path), "--resume"]) == 0
+    trials = sorted((tmp_path / "tiny").glob("trial_*"))
+    assert len(trials) == 2
+    for trial in trials:
+        assert_logs_count_to(trial, 6)
+    results = lines_of(trials[0] / "result.json")
+    assert results[0]["pid"] == results[2]["pid"] != results[3]["pid"]
+
+
+def test_a_tuner_by_name_derives_batch_sizes_for_each_trial(tiny_model, tmp_path):
+    config = tiny_config(tiny_model, eval_dataset=ROWS[:2], evaluation_interval=2)
+    config.training(num_unique_prompts_per_iter=None, global_train_batch_size=16)
+    config.training(generations_per_prompt=tune.grid_search([2, 8]))
+    grid = tune.Tuner(
+        "GRPO",
+        param_space=config,
+        tune_config=tune.TuneConfig(metric="evaluation/score/mean", mode="max", reuse_actors=True),
+        run_config=tune.RunConfig(
+            storage_path=str(tmp_path),
+            stop={"perf/total_num_tokens": 10**9, "training_iteration": 2},
+            checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1, num_to_keep=1),
+            callbacks=[CuratedReporter(0)],
+        ),
+    ).fit()
+    assert not grid.errors
+    assert sorted(result.metrics["num_prompts_lifetime"] for result in grid) == [4, 16]
+    best = grid.get_best_result()
+    trial = tmp_path / best.path
+    assert [folder.name for folder in trial.glob("checkpoint_*")] == ["checkpoint_000002"]
+    assert len(samples_in(trial / "rollouts")) == 32
+    assert json.loads((trial / "model" / "config.json").read_text())["model_type"] == "llama"
+    algorithm = GRPO.from_checkpoint(best.checkpoint)
+    assert algorithm.iteration == 2
+    algorithm.stop()
