@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TESTS := grpo dapo ppo lora multi_turn scale impala vllm
 LOCAL := $(BIN)/python tools/local_ray.py
 # uv installs in seconds what takes pip minutes, but does not read pip's settings.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode \
@@ -18,8 +19,13 @@ test: $(VENV)/.dev
 test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest tests_vllm $(ARGS)
 
-release-test: $(VENV)/.package
-	$(LOCAL) $(BIN)/rllib-llm test release_tests/cpu $(ARGS)
+release-test: $(VENV)/.package $(if $(filter vllm,$(TESTS)),.venv-vllm/.installed)
+ifneq ($(filter-out vllm,$(TESTS)),)
+	$(LOCAL) $(BIN)/rllib-llm test $(addprefix release_tests/,$(filter-out vllm,$(TESTS))) $(ARGS)
+endif
+ifneq ($(filter vllm,$(TESTS)),)
+	$(LOCAL) .venv-vllm/bin/rllib-llm test release_tests/vllm --output runs/vllm $(ARGS)
+endif
 
 bench: $(VENV)/.package .venv-trl/.installed
 	$(BIN)/python benchmarks/versus_trl.py --trl-python .venv-trl/bin/python $(ARGS)

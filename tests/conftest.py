@@ -34,7 +34,11 @@ def tiny_model(tmp_path_factory):
 def ray_cluster():
     """One cluster for all tests. It claims more CPUs than there are, to place several actors."""
     import ray
+    from ray.cluster_utils import Cluster
 
-    ray.init(num_cpus=8, num_gpus=0, include_dashboard=False, log_to_driver=False)
-    yield
+    head = {"num_cpus": 8, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 2**30}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    ray.init(address=cluster.address, log_to_driver=False)
+    yield cluster
     ray.shutdown()
+    cluster.shutdown()

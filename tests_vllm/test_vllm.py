@@ -3,13 +3,8 @@
 import pytest
 import torch
 
-from tests.algorithms.helpers import (
-    has_learned,
-    rollouts_in,
-    running,
-    train,
-    varied_scores,
-)
+from tests.algorithms.helpers import has_learned, rollouts_in, running, train
+from tests.algorithms.scores import varied_scores
 from tests.plain import plain_outputs, sequence_of, stock_model
 from tests.tiny import save_tiny_model
 
@@ -68,3 +63,16 @@ def test_adapter_updates_reach_vllm_and_stop_strings_end_replies(model, tmp_path
     replies = [row["completion"] for row in rollouts_in(tmp_path) if "<" not in row["completion"]]
     assert any(reply[-1:] in stops for reply in replies)
     assert not any(stop in reply.removesuffix("ab")[:-1] for reply in replies for stop in stops)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_on_a_gpu_vllm_sleeps_beside_a_bf16_learner_and_the_run_learns(model, ray_cluster):
+    gpu_node = ray_cluster.add_node(num_cpus=4, num_gpus=1)
+    try:
+        with running(model, dataset=LONG_ROWS, lr=2e-3, num_learners=1, offload=True) as algorithm:
+            results = train(algorithm, 20)
+    finally:
+        ray_cluster.remove_node(gpu_node)
+    assert "vllm engine, prefix tree, cuda, bf16" in results[0]["setup"]
+    assert has_learned(results)
+    assert max(result["rollout/logprob_gap"] for result in results) < 0.05

@@ -131,7 +131,8 @@ class TextAlgorithmConfig(AlgorithmConfig, Settings):
             raise ConfigError(f"framework is {self.framework_str!r}, but must be torch.")
         for key, field in SETTINGS.items():
             check_value(field, getattr(self, key))
-        check_combinations(self)
+        if not self.in_evaluation:  # RLlib's copy, which has no runners and is never used
+            check_combinations(self)
 
     def get_default_learner_class(self) -> type:
         return TextLearner

@@ -55,12 +55,13 @@ def save(
         "data_fingerprint": _fingerprint(job),
         "shapes": learners.each(lambda it: _shapes(it.policy))[0],
     }
-    # What RLlib's Algorithm.from_checkpoint reads. A restore and an export need neither file.
+    # What RLlib's Algorithm.from_checkpoint reads. A restore and an export need none of it.
     arguments = ({key: unwrapped(value) for key, value in values.items()},)
     for_rllib = {
         "class_and_ctor_args.pkl": cloudpickle.dumps(
             {"class": config.algo_class, "ctor_args_and_kwargs": (arguments, {})}
         ),
+        "algorithm_state.pkl": cloudpickle.dumps({}),  # it only has to exist
         "rllib_checkpoint.json": json.dumps(
             {"type": "Algorithm", "checkpoint_version": "2.1", "ray_version": ray.__version__}
         ).encode(),

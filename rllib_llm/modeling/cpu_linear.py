@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 # With this many rows it is faster to treat the weights as the input, which oneDNN does not repack.
 SWAPPED_ROWS = range(16, 129)
+# oneDNN compiles a kernel for each new shape, which a smaller layer never earns back.
+MIN_WEIGHTS = 2**16
 
 
 def use_onednn(model: nn.Module) -> None:
     """The layers stay ordinary ones on any other device, and in any other precision."""
     for module in model.modules() if _is_available() else ():
-        if type(module) is nn.Linear:
+        if type(module) is nn.Linear and module.weight.numel() >= MIN_WEIGHTS:
             module.__class__ = OneDnnLinear
 
 

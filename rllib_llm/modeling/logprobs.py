@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rllib_llm.modeling.prefix_tree import Ids
+from rllib_llm.modeling.transfer import on_device
 
 CPU_LOGITS_PER_CHUNK = 2**24
 GPU_LOGITS_PER_CHUNK = 2**28
@@ -33,21 +34,18 @@ def chunked_logprobs(
     size = max(1, logits_per_chunk // vocabulary_size)
     counts = np.bincount(row_of_target // size).tolist()
 
-    def on_device(ids: Ids) -> Tensor:
-        return torch.from_numpy(ids).to(device)
-
     def score(chunk: Tensor, rows: Tensor, targets: Tensor) -> Any:
         return _LogprobsAndEntropy.apply(head(chunk), rows, targets, temperature)
 
     *earlier, last = zip(
-        features.index_select(0, on_device(rows)).split(size),
-        on_device(row_of_target % size).split(counts),
-        on_device(targets[order]).split(counts),
+        features.index_select(0, on_device(rows, device)).split(size),
+        on_device(row_of_target % size, device).split(counts),
+        on_device(targets[order], device).split(counts),
         strict=True,
     )
     # The backward pass starts at the last chunk, so keeping its logits adds nothing to the peak.
     scored = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier] + [score(*last)]
-    restore = on_device(np.argsort(order))
+    restore = on_device(np.argsort(order), device)
     logprobs, entropy = (torch.cat(parts)[restore] for parts in zip(*scored, strict=True))
     return logprobs, entropy
 

@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from rllib_llm.modeling.flex_attention import FlexTreeAttention
 from rllib_llm.modeling.prefix_tree import Ids, PrefixTree, common_prefix_length, sort_key
-from rllib_llm.modeling.tree_attention import TreeAttention
+from rllib_llm.modeling.transfer import on_device
+from rllib_llm.modeling.tree_attention import GPU_BLOCK_SIZE, TreeAttention
 from rllib_llm.trajectory import TokenSequence
+
+# A smaller tree is a single block, which the blockwise attention does in one call.
+MIN_FLEX_TOKENS = GPU_BLOCK_SIZE
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,9 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device, as_tree: bool
     if as_tree:
         tree = PrefixTree.of(inputs)
         paths, positions = tree.paths, tree.positions
-        model_inputs = tree_inputs(tree.token_ids, positions, TreeAttention(tree, device), device)
+        is_worth_compiling = device.type == "cuda" and len(tree) > MIN_FLEX_TOKENS
+        attention = (FlexTreeAttention if is_worth_compiling else TreeAttention)(tree, device)
+        model_inputs = tree_inputs(tree.token_ids, positions, attention, device)
     else:
         lengths = np.array([len(ids) for ids in inputs])
         width = lengths.max()
@@ -61,8 +68,8 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device, as_tree: bool
         paths = list(np.arange(padded.size).reshape(padded.shape))
         positions = np.tile(np.arange(width), len(inputs))
         model_inputs = {
-            "input_ids": torch.from_numpy(padded).to(device),
-            "attention_mask": torch.from_numpy(real).long().to(device),
+            "input_ids": on_device(padded, device),
+            "attention_mask": on_device(real.astype(np.int64), device),
         }
     predictors = [
         path[np.flatnonzero(sequence.loss_mask) - 1]
@@ -81,7 +88,7 @@ def tree_inputs(
     token_ids: Ids, positions: Ids, attention: object, device: torch.device
 ) -> dict[str, Any]:
     return {
-        "input_ids": torch.from_numpy(token_ids).to(device)[None],
-        "position_ids": torch.from_numpy(positions).to(device)[None],
+        "input_ids": on_device(token_ids, device)[None],
+        "position_ids": on_device(positions, device)[None],
         "tree_attention": attention,
     }

@@ -10,6 +10,7 @@ from rllib_llm.modeling.head import apply_head
 from rllib_llm.modeling.logprobs import chunked_logprobs
 from rllib_llm.modeling.packing import PackedBatch, pack
 from rllib_llm.modeling.source import ModelSpec
+from rllib_llm.modeling.transfer import on_device
 from rllib_llm.trajectory import TokenSequence
 
 
@@ -72,7 +73,7 @@ class Policy(nn.Module):
             )
         if self.value_head is None:
             return TokenOutputs(logprobs, entropy, None)
-        states = features[torch.from_numpy(batch.predictors).to(features.device)].float()
+        states = features[on_device(batch.predictors, features.device)].float()
         # Normalised, so that one vf_lr suits models whose activations differ in scale.
         values = self.value_head(nn.functional.layer_norm(states, states.shape[-1:]))
         return TokenOutputs(logprobs, entropy, values.squeeze(-1))

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rllib_llm.modeling.attention import AttentionOptions
 from rllib_llm.modeling.prefix_tree import Ids, PrefixTree
+from rllib_llm.modeling.transfer import on_device
 
 # Larger blocks compute more masked pairs; smaller ones launch more kernels.
 CPU_BLOCK_SIZE = 128
@@ -34,8 +35,8 @@ class TreeAttention:
     def __init__(self, tree: PrefixTree, device: torch.device, query_nodes: Ids | None = None):
         queries = np.arange(len(tree)) if query_nodes is None else query_nodes
         size = CPU_BLOCK_SIZE if device.type == "cpu" else GPU_BLOCK_SIZE
-        self._positions = torch.from_numpy(tree.positions).to(device)
-        self._subtree_ends = torch.from_numpy(tree.subtree_ends).to(device)
+        self._positions = on_device(tree.positions, device)
+        self._subtree_ends = on_device(tree.subtree_ends, device)
         self.blocks: list[Block] = []
         start = 0
         while start < len(queries):
@@ -43,7 +44,7 @@ class TreeAttention:
             stop = int(np.searchsorted(queries, first + size))
             ancestors = np.flatnonzero(tree.subtree_ends[:first] > first)
             keys = np.concatenate([ancestors, np.arange(first, queries[stop - 1] + 1)])
-            nodes = (torch.from_numpy(ids).to(device) for ids in (queries[start:stop], keys))
+            nodes = (on_device(ids, device) for ids in (queries[start:stop], keys))
             self.blocks.append(Block(slice(start, stop), *nodes))
             start = stop
 

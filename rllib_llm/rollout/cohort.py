@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rllib_llm.modeling.attention import AttentionOptions
 from rllib_llm.modeling.prefix_tree import Ids
+from rllib_llm.modeling.transfer import on_device
 from rllib_llm.rollout.engine import Request
 from rllib_llm.rollout.prefix_cache import PrefixCache, with_room
 
@@ -158,4 +159,4 @@ class Cohort:
         return self._masks[window]
 
     def _on_device(self, ids: Ids) -> Tensor:
-        return torch.from_numpy(ids).to(self._device)
+        return on_device(ids, self._device)

@@ -4,13 +4,13 @@ import bisect
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rllib_llm.modeling.attention import AttentionOptions
 from rllib_llm.modeling.packing import split_by_budget, tree_inputs
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.prefix_tree import Ids, PrefixTree, common_prefix_length, sort_key
+from rllib_llm.modeling.transfer import on_device
 from rllib_llm.modeling.tree_attention import TreeAttention
 
 PREFILL_TOKENS = 4096
@@ -62,7 +62,7 @@ class PrefixCache:
         if not len(new):
             return
         slots[new] = self.size + np.arange(len(new))
-        gather = torch.from_numpy(slots).to(device)
+        gather = on_device(slots, device)
         attention = TreeAttention(tree, device, query_nodes=new)
         layer = -1
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rllib_llm.errors import ModelError
+from rllib_llm.modeling.transfer import on_device
 from rllib_llm.rollout.engine import Sampling
 
 
@@ -47,6 +48,6 @@ def _race(probabilities: Tensor, rows: Tensor, generators: Sequence[np.random.Ge
     side = math.isqrt(size - 1) + 1
     buckets = torch.nn.functional.pad(probabilities, (0, side * side - size)).view(-1, side, side)
     times = np.stack([rng.standard_exponential((2, side), np.float32) for rng in generators])
-    noise = torch.from_numpy(times).to(buckets.device).clamp(min=1e-30)
+    noise = on_device(times, buckets.device).clamp(min=1e-30)
     bucket = (buckets.sum(-1)[rows] / noise[:, 0]).argmax(-1)
     return bucket * side + (buckets[rows, bucket] / noise[:, 1]).argmax(-1)

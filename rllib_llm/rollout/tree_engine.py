@@ -12,6 +12,7 @@ from torch import Tensor
 from rllib_llm.modeling.attention import AttentionOptions
 from rllib_llm.modeling.packing import tree_inputs
 from rllib_llm.modeling.policy import Policy
+from rllib_llm.modeling.transfer import on_device
 from rllib_llm.rollout.cohort import Cohort
 from rllib_llm.rollout.engine import Request, Sampling
 from rllib_llm.rollout.prefix_cache import PrefixCache
@@ -120,7 +121,7 @@ class TreeEngine:
         row_of_request = np.concatenate([r + a for r, a in zip(rows, bounds, strict=False)])
         tokens, logprobs = sample_tokens(
             logits,
-            torch.from_numpy(row_of_request).to(device),
+            on_device(row_of_request, device),
             [self._generators[request] for request in requests],
             self._sampling,
         )

@@ -78,12 +78,16 @@ def advantage_metrics(batch: TrainBatch) -> Metrics:
     def per_token(name: str) -> npt.ArrayLike:
         return gather(batch.samples, name).numpy() if batch.samples else []
 
-    return {
+    measured = {
         **spread("critic/score", [entry.episode.score or 0.0 for entry in batch.episodes]),
         **spread("critic/rewards", batch.rewards.numpy()),
         **spread("critic/advantages", per_token("advantages")),
         **spread("critic/returns", per_token("returns")),
     }
+    if batch.samples and "teacher_logprobs" in batch.samples[0].per_token:
+        gaps = np.subtract(per_token("sampler_logprobs"), per_token("teacher_logprobs"))
+        measured["actor/teacher_kl"] = float(gaps.mean())
+    return measured
 
 
 def balance_metrics(plan: Plan) -> Metrics:

@@ -8,15 +8,12 @@ import pyarrow.parquet as pq
 import safetensors.torch
 
 from rllib_llm import GRPOConfig
+from tests.algorithms.scores import share_of_x
 
 ROWS = [{"prompt": f"task {number}", "answer": "x"} for number in range(10)]
 
 
-def share_of_x(completions, **_):
-    return [completion.count("x") / 4 for completion in completions]
-
-
-def tiny_config(model, kind=GRPOConfig, **settings):
+def tiny_config(model, kind=GRPOConfig, /, **settings):
     defaults = {
         "model_id": model,
         "dataset": ROWS,
@@ -28,13 +25,8 @@ def tiny_config(model, kind=GRPOConfig, **settings):
     return kind().update_from_dict(defaults | settings)
 
 
-def varied_scores(completion_ids, **_):
-    """Never ties, so that every group has a gradient."""
-    return [sum(ids) / 100 + place / 1000 for place, ids in enumerate(completion_ids)]
-
-
 @contextlib.contextmanager
-def running(model, kind=GRPOConfig, **settings):
+def running(model, kind=GRPOConfig, /, **settings):
     algorithm = tiny_config(model, kind, **settings).build_algo()
     try:
         yield algorithm

@@ -12,14 +12,8 @@ from rllib_llm.algorithms.checkpoint import FORMAT_VERSION
 from rllib_llm.algorithms.checkpoint_history import newest_sound
 from rllib_llm.errors import CheckpointError
 from rllib_llm.storage import Folder
-from tests.algorithms.helpers import (
-    ROWS,
-    rollouts_in,
-    running,
-    tensors_of,
-    train,
-    varied_scores,
-)
+from tests.algorithms.helpers import ROWS, rollouts_in, running, tensors_of, train
+from tests.algorithms.scores import varied_scores
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 FIXTURES = Path(__file__).parent / "released"
@@ -153,10 +147,14 @@ def test_a_full_disk_gives_a_plain_error_and_spares_the_checkpoint_there(
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_checkpoint_of_each_released_format_resumes(version):
+def test_a_checkpoint_of_each_released_format_resumes(version, monkeypatch):
     folder = FIXTURES / f"format_{version}"
     expected = json.loads((folder / "next_result.json").read_text())
     with running(str(FIXTURES / "model"), reward=varied_scores) as algorithm:
         algorithm.restore_from_path(folder / "checkpoint")
         result = train(algorithm, 2)[-1]
     assert {key: result[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    monkeypatch.chdir(FIXTURES)  # the checkpoint names its model by a relative path
+    algorithm = Algorithm.from_checkpoint(str(folder / "checkpoint"))
+    assert algorithm.iteration == 2
+    algorithm.stop()

@@ -1,5 +1,6 @@
 """Real runner and learner actors, against one process doing the same."""
 
+import contextlib
 import os
 import signal
 import time
@@ -10,15 +11,8 @@ import torch
 
 from rllib_llm import TextPPOConfig
 from rllib_llm.algorithms.learners import LearnerLostError
-from tests.algorithms.helpers import (
-    ROWS,
-    has_learned,
-    running,
-    samples_in,
-    tensors_of,
-    train,
-    varied_scores,
-)
+from tests.algorithms.helpers import ROWS, has_learned, running, samples_in, tensors_of, train
+from tests.algorithms.scores import varied_scores
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 UNEVEN = {
@@ -91,13 +85,11 @@ def test_runners_give_the_rollouts_of_one_process_even_when_they_die_or_hang(tin
     order = tmp_path / "order"
 
     def obeys_orders(completion_ids, **_):
-        """Runs below a runner, and takes that runner down once for each order."""
-        try:
-            number = int(order.read_text())
-            order.unlink()
-            os.kill(os.getppid(), number)
-        except (FileNotFoundError, ValueError):
-            pass
+        """Runs below a runner, and kills that runner if the order names it."""
+        with contextlib.suppress(FileNotFoundError):
+            if (runner := int(order.read_text())) == os.getppid():
+                order.unlink()
+                os.kill(runner, signal.SIGKILL)
         return varied_scores(completion_ids)
 
     settings = {
@@ -116,7 +108,7 @@ def test_runners_give_the_rollouts_of_one_process_even_when_they_die_or_hang(tin
         tiny_model, **settings, num_env_runners=2, rollout_dir=tmp_path / "2"
     ) as algorithm:
         train(algorithm, 2)
-        order.write_text(str(int(signal.SIGKILL)))  # while sampling
+        order.write_text(str(process_ids(algorithm)[0]))  # while sampling
         assert algorithm.train()["rollout/runners_replaced"] == 1
         while len(ids := process_ids(algorithm)) < 2:
             algorithm.env_runner_group.probe_unhealthy_env_runners()

@@ -56,7 +56,9 @@ def test_a_student_learns_its_teachers_habit_without_a_reward(tiny_model, tmp_pa
     }
     for rate, score in ((1e-2, 1), (0.0, 0)):
         with running(tiny_model, **settings, **held_out, lr=rate) as algorithm:
-            assert train(algorithm, 20)[-1]["evaluation/score/mean"] == score
+            first, *_, last = train(algorithm, 20)
+        assert last["evaluation/score/mean"] == score
+        assert (last["actor/teacher_kl"] < first["actor/teacher_kl"] / 4) == bool(rate)
 
 
 class Recall(TextEnv):

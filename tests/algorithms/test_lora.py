@@ -4,7 +4,8 @@ import torch
 import transformers
 
 from rllib_llm.errors import ConfigError
-from tests.algorithms.helpers import running, tensors_of, train, varied_scores
+from tests.algorithms.helpers import running, tensors_of, train
+from tests.algorithms.scores import varied_scores
 from tests.plain import branching_sequences, plain_outputs, stock_model
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

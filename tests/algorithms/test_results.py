@@ -11,15 +11,8 @@ from ray.rllib.env.env_runner import EnvRunner
 
 from rllib_llm import DAPOConfig
 from rllib_llm.errors import RewardError
-from tests.algorithms.helpers import (
-    ROWS,
-    rollouts_in,
-    running,
-    samples_in,
-    tensors_of,
-    train,
-    varied_scores,
-)
+from tests.algorithms.helpers import ROWS, rollouts_in, running, samples_in, tensors_of, train
+from tests.algorithms.scores import varied_scores
 from tests.verl_metrics import VERL_METRICS
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

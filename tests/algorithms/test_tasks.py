@@ -1,0 +1,56 @@
+"""Tasks as users bring them, through a whole algorithm."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rllib_llm.errors import RewardError
+from tests.algorithms.helpers import rollouts_in, running, train
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def test_verls_form_and_trls_form_give_the_same_rollouts_and_scores(tiny_model, tmp_path):
+    pairs = [([{"role": "user", "content": f"{n} + 1?"}], str(n + 1)) for n in range(8)]
+    for_verl = [
+        {
+            "data_source": "sums",
+            "prompt": p,
+            "reward_model": {"ground_truth": a},
+            "extra_info": {"i": 0},
+        }
+        for p, a in pairs
+    ]
+    pq.write_table(pa.Table.from_pylist(for_verl), tmp_path / "verl.parquet")
+    lines = [json.dumps({"prompt": prompt, "solution": answer}) for prompt, answer in pairs]
+    (tmp_path / "trl.jsonl").write_text("\n".join(lines))
+
+    def compute_score(data_source, solution_str, ground_truth, extra_info):
+        return {"score": solution_str.count(ground_truth)}
+
+    def batched(completions, solution, **_):
+        return [c[0]["content"].count(s) for c, s in zip(completions, solution, strict=True)]
+
+    found = []
+    for file, reward in (("verl.parquet", compute_score), ("trl.jsonl", batched)):
+        settings = {"dataset": tmp_path / file, "reward": reward, "max_response_tokens": 12}
+        with running(tiny_model, **settings, rollout_dir=tmp_path / file[0]) as algorithm:
+            train(algorithm, 3)
+        keys = ("token_ids", "logprobs", "score", "advantage")
+        found.append([[row[key] for key in keys] for row in rollouts_in(tmp_path / file[0])])
+    assert found[0] == found[1] and any(advantage for *_, advantage in found[0])
+
+
+def test_a_grader_that_breaks_stops_the_run_with_a_checkpoint(tiny_model):
+    def breaks(completions, trainer_state, **_):
+        return [len(text) / (2 - trainer_state.global_step) for text in completions]
+
+    with running(tiny_model, reward=breaks) as algorithm:
+        train(algorithm, 2)
+        with pytest.raises(RewardError, match=r"(?s)32 of 32 .*ZeroDivisionError") as error:
+            algorithm.train()
+        folder = str(error.value).partition("saved in ")[2].partition(". The first")[0]
+        algorithm.restore_from_path(folder)
+        assert algorithm.iteration == 2
