@@ -16,14 +16,13 @@ from workloads import GENERATIONS, LEARNING_RATE, MODEL, WORKLOADS, never_ties
 def trl_config(prompts: int, micro_batch: int, **settings: Any) -> GRPOConfig:
     """Our default objective, in fp32, without what TRL does by default to save memory."""
     episodes = prompts * GENERATIONS
+    settings = {"loss_type": "dapo", "beta": 0.0, **settings}
     return GRPOConfig(
         output_dir=tempfile.mkdtemp(),
         per_device_train_batch_size=min(micro_batch, episodes),
         gradient_accumulation_steps=episodes // min(micro_batch, episodes),
         num_generations=GENERATIONS,
         lr_scheduler_type="constant",
-        loss_type="dapo",
-        beta=0.0,
         bf16=False,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},

@@ -38,7 +38,7 @@ def rows_of(name: str, gsm8k: Path | None) -> list[dict[str, object]]:
     return [{"prompt": [{"role": "user", "content": question}]} for question in questions]
 
 
-def never_ties(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
+def never_ties(completions: list[object], **_: object) -> list[float]:
     """So that every group is trained on, and skipping tied ones gains nothing."""
-    texts = (f"{place}{turns[0]['content']}" for place, turns in enumerate(completions))
+    texts = (f"{place}{completion}" for place, completion in enumerate(completions))
     return [zlib.crc32(text.encode()) / 2**32 for text in texts]

@@ -1,4 +1,4 @@
-"""The learner and the torch engine in bf16. Needs no Ray. The CPU runs check the tests themselves."""
+"""The learner and the torch engine in bf16. Needs no Ray. The CPU cases check the tests."""
 
 import numpy as np
 import pytest

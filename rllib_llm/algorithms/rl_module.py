@@ -9,7 +9,7 @@ from ray.util.debug import log_once
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.training.parallel import placed_like, whole
 
-# RLModule's constructor warns about a deprecated class that it uses itself. This spends the warning.
+# RLModule warns once about a deprecated class that it uses itself. This spends the warning.
 log_once("RLModule(config=[RLModuleConfig object])")
 
 

@@ -1,11 +1,13 @@
 """An experiment turned into what Tune takes, and checked as far as is possible without weights."""
 
 import itertools
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ray import cloudpickle
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.tune.error import TuneError
 from ray.tune.registry import get_trainable_cls
@@ -18,7 +20,7 @@ from rllib_llm.algorithms.shipping import code_for
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
 from rllib_llm.experiments.spaces import with_spaces
 from rllib_llm.experiments.spec import NamedExperiment
-from rllib_llm.user_code import is_reference, load_object
+from rllib_llm.user_code import is_reference, load_object, loaded_files
 
 OURS = ("GRPO", "DAPO", "TextPPO")
 MAX_VARIANTS_CHECKED = 200
@@ -66,6 +68,8 @@ def _algorithm(name: str, base: Path) -> Any:
         found = load_object(portable("env", name, base))
         if not isinstance(found, type) or not hasattr(found, "get_default_config"):
             raise ConfigError(f"run: {name} is not a subclass of an RLlib Algorithm.")
+        if (module := sys.modules[found.__module__]) in loaded_files.values():
+            cloudpickle.register_pickle_by_value(module)  # no worker could import it by its name
         return found
     try:
         return get_trainable_cls(name)
@@ -89,7 +93,8 @@ def _stock_config(algorithm: Any, values: dict[str, Any]) -> Any:
         raise ConfigError(
             f"RLlib's {algorithm.__name__} trains no language model. Use {', '.join(OURS)}."
         )
-    known = {*config.to_dict(), *vars(config), "model_config", "rl_module_spec"}
+    known = {*config.to_dict(), *vars(config)}
+    known |= {key.lstrip("_") for key in known}  # some keys are properties over a private one
     for key in values:
         if key not in known:  # RLlib would accept it in silence
             hint = did_you_mean(str(key), known)

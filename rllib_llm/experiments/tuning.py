@@ -98,7 +98,7 @@ def _build(what: str, kinds: Mapping[str, tuple[str, str | None]], options: dict
     factory = getattr(importlib.import_module(module), name)
     parameters = inspect.signature(factory).parameters
     for key in options:
-        if key in ("metric", "mode"):
+        if key in ("metric", "mode") and kinds is not LOGGERS:
             raise ConfigError(f"Move {key} out of the {what}, and put it beside run.")
         if key not in parameters and "kwargs" not in parameters:
             hint = did_you_mean(str(key), parameters)

@@ -57,7 +57,7 @@ class FlexTreeAttention:
     ) -> Tensor:
         if options.window not in self._masks:
             self._masks[options.window] = self._block_mask(options.window)
-        # One layout, whatever the model's, so that the kernel which was checked is the one that runs.
+        # One layout, whatever the model's, so that the kernel that runs is the one checked.
         tensors = (tensor.contiguous()[None] for tensor in (query, key, value))
         with torch.autocast(self._device.type, enabled=False):
             output: Tensor = _kernel(options)(*tensors, self._masks[options.window])

@@ -19,6 +19,8 @@ def balance(samples: Sequence[Sample], num_learners: int) -> list[list[Sample]]:
     loads = np.array([load_of(shard) for shard in shards])
     while np.ptp(loads) > TOLERANCE * loads.mean():
         order = np.argsort(-loads, kind="stable").tolist()
+        if len(shards[order[0]]) == 1:  # all wait for this one sequence, whatever the others hold
+            break
         pairs = itertools.chain(
             ((order[0], lighter) for lighter in reversed(order[1:])),
             ((heavier, order[-1]) for heavier in order[1:-1]),

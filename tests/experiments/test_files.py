@@ -150,7 +150,7 @@ def test_check_shows_the_prompt_lengths_batch_reward_and_footprint(experiment, c
     assert main(["check", experiment({"reward": "exact_match", "lora_rank": 2})]) == 0
     output = " ".join(capsys.readouterr().out.split())
     assert "Prompt <|bos|><|start|>u task 0<|end|> <|start|>a" in output
-    assert "10 rows; prompt tokens: median 14" in output
+    assert "10 rows; prompt tokens: median 15" in output
     assert "4 prompts x 8 generations = 32 episodes per step x 1 steps" in output
     assert "reference answers 1, an empty reply 0" in output
     assert re.search("Memory about .* GiB .* Disk about .* No problem found", output)

@@ -22,7 +22,7 @@ def histories(folder):
 
 def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tmp_path, capsys):
     file = experiment(
-        {"lr": {"grid_search": [1e-4, 1e-2, 1e-7, 1e-6, 1e-5, 0.0]}},
+        {"lr": {"grid_search": [1e-4, 1e-2, 8e-3, 1e-6, 1e-5, 0.0]}},
         stop={"training_iteration": 16},
         scheduler={"type": "asha", "grace_period": 8, "reduction_factor": 2},
     )
@@ -100,7 +100,7 @@ def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_pat
 
 def test_an_interrupted_sweep_resumes(experiment, tmp_path):
     file = experiment({"seed": {"grid_search": [1, 2]}})
-    (tmp_path / "task" / "hold").write_text("3")
+    (tmp_path / "task" / "hold").write_text("4")
     process = start("train", file, "--output", tmp_path)
     wait_for((tmp_path / "task" / "held").exists, process)
     process.send_signal(signal.SIGINT)
@@ -114,7 +114,7 @@ def test_an_interrupted_sweep_resumes(experiment, tmp_path):
     for trial in trials:
         assert_logs_count_to(trial, 6)
     results = lines_of(trials[0] / "result.json")
-    assert results[0]["pid"] == results[2]["pid"] != results[3]["pid"]
+    assert results[0]["pid"] == results[3]["pid"] != results[4]["pid"]
 
 
 def test_a_tuner_by_name_derives_batch_sizes_for_each_trial(tiny_model, tmp_path):

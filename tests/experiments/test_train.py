@@ -87,12 +87,12 @@ def test_export_and_eval_read_a_run(undisturbed, tmp_path, capsys):
 
 def test_sigterm_saves_and_a_resume_goes_on_bit_for_bit(experiment, undisturbed, tmp_path, capsys):
     file, trial = experiment(WITH_KL), tmp_path / "tiny" / "trial_00000"
-    process = start_and_hold(file, tmp_path, 3)
+    process = start_and_hold(file, tmp_path, 4)
     process.send_signal(signal.SIGTERM)
     assert "Saving after this iteration" in process.stderr.readline()
     (tmp_path / "task" / "hold").unlink()
     assert "--resume" in process.communicate()[1] and process.returncode == 143
-    assert (trial / "checkpoint_000003" / "checkpoint.json").exists()
+    assert (trial / "checkpoint_000004" / "checkpoint.json").exists()
     for _ in range(2):
         assert main(["train", file, "--output", str(tmp_path), "--resume"]) == 0
         assert_same_run(trial, undisturbed)
@@ -105,7 +105,8 @@ def test_a_driver_killed_during_a_save_resumes_from_the_last_whole_one(
     file = experiment(WITH_KL, checkpoint={"frequency": 2, "keep_best": 0})
     trial = tmp_path / "tiny" / "trial_00000"
     (tmp_path / "task" / "task.py").open("a").write(STALL_IN_THE_SAVE)
-    process = start("train", file, "--output", tmp_path, "--set", "advantage=task.py:stalling")
+    stalling = f"advantage={tmp_path}/task/task.py:stalling"
+    process = start("train", file, "--output", tmp_path, "--set", stalling)
     wait_for(lambda: any(trial.glob("checkpoint_000004/weights-*")), process)
     process.kill()
     process.communicate()

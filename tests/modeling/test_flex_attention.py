@@ -1,5 +1,7 @@
 """What a CPU can check of the GPU's attention. tests/test_gpu.py has the rest."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -35,7 +37,7 @@ def test_skipped_tiles_see_nothing_and_whole_ones_everything(sequences, window):
 @pytest.fixture
 def uncompiled(monkeypatch):
     """Compiling for a CPU takes a minute and a C++ compiler."""
-    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     yield
     flex_attention._kernel.cache_clear()
     flex_attention.kernel_is_sound.cache_clear()

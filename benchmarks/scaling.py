@@ -1,0 +1,123 @@
+"""How time and memory grow, on tiny random models: python benchmarks/scaling.py [NAME...]"""
+
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from measure import keep_ray_local, run
+
+HERE = Path(__file__).parent
+GIB = 2**30
+
+
+def build(folder, architecture=None, **settings):
+    import rllib_llm
+    from tests.tiny import save_tiny_model
+
+    defaults = {
+        "model_id": save_tiny_model(Path(folder, "model"), **architecture or {}),
+        "dataset": [{"prompt": f"task {number}"} for number in range(1000)],
+        "reward": f"{HERE}/workloads.py:never_ties",
+        "max_response_tokens": 16,
+        "num_unique_prompts_per_iter": 4,
+    }
+    return rllib_llm.GRPOConfig().update_from_dict(defaults | settings).build_algo()
+
+
+def in_fresh_process(**settings):
+    """Seconds from launch to the first result, the last result, and peak memory."""
+    start = time.time()
+    outcome = run(sys.executable, __file__, json.dumps(settings))
+    return outcome.lines[0]["at"] - start, outcome.lines[1:] or outcome.lines, outcome.peak_gib
+
+
+def child(folder, iterations=1, **settings):
+    algorithm = build(folder, **settings)
+    for _ in range(iterations):
+        result = algorithm.train()
+        line = {"at": time.time(), "resident": psutil.Process().memory_info().rss / GIB}
+        print(json.dumps(line | {k: v for k, v in result.items() if "/" in k}), flush=True)
+    algorithm.stop()
+
+
+def large_dataset(folder):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng = random.Random(0)
+    for count in (1000, 1_000_000, 4_000_000):
+        file = Path(folder, "rows.parquet")
+        prompts = [f"what is {rng.randbytes(64).hex()}?" for _ in range(count)]
+        pq.write_table(pa.table({"prompt": prompts, "answer": range(count)}), file)
+        seconds, _, peak = in_fresh_process(dataset=str(file))
+        size = file.stat().st_size / GIB
+        print(f"{count:,} rows, {size:.2f} GiB: first result at {seconds:.1f} s, {peak:.2f} GiB")
+
+
+def flat_memory(folder):
+    _, lines, _ = in_fresh_process(iterations=500, rollout_dir=folder, kl_coeff=0.01)
+    for iteration in (50, 100, 200, 300, 400, 500):
+        print(f"iteration {iteration}: {1024 * lines[iteration - 2]['resident']:.0f} MiB")
+
+
+def more_prompts(folder):
+    wide = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
+    for count in (32, 320):
+        _, lines, peak = in_fresh_process(
+            architecture=wide, iterations=4, num_unique_prompts_per_iter=count
+        )
+        seconds = statistics.median(line["perf/time_per_step"] for line in lines)
+        print(f"{count} prompts x 8: {seconds:.2f} s, {peak:.2f} GiB")
+
+
+def long_response(folder):
+    _, [line], peak = in_fresh_process(
+        architecture={"vocab_size": 150_000, "max_position_embeddings": 9000},
+        max_response_tokens=8192,
+        num_unique_prompts_per_iter=1,
+        generations_per_prompt=2,
+    )
+    longest, seconds = line["response_length/max"], line["perf/time_per_step"]
+    print(f"{longest:.0f} tokens, 150,000 words: {seconds:.0f} s, {peak:.2f} GiB")
+
+
+def overlap(folder):
+    def measure(wait_s, staleness):
+        _, lines, _ = in_fresh_process(
+            architecture={"hidden_size": 256, "intermediate_size": 1024},
+            env=f"{HERE}/envs.py:Waiting",
+            env_config={"seconds": wait_s},
+            max_response_tokens=4,
+            num_epochs=50,  # so that the update, not generation, is what the waiting hides
+            num_env_runners=1,
+            max_staleness=staleness,
+            iterations=9,
+        )
+        per_iteration = (lines[-1]["at"] - lines[0]["at"]) / (len(lines) - 1)
+        return per_iteration, statistics.median(line["timing_s/update_actor"] for line in lines)
+
+    update_s = measure(0, 0)[1]
+    in_turn, overlapped = (measure(update_s, staleness)[0] for staleness in (0, 1))
+    print(
+        f"update and wait {update_s:.2f} s each: {in_turn:.2f} s in turn, {overlapped:.2f} s "
+        f"overlapped, {in_turn / overlapped:.2f} times the throughput"
+    )
+
+
+BENCHMARKS = (large_dataset, flat_memory, more_prompts, long_response, overlap)
+
+if __name__ == "__main__":
+    keep_ray_local()
+    with tempfile.TemporaryDirectory() as scratch:
+        if sys.argv[-1].startswith("{"):
+            child(scratch, **json.loads(sys.argv[-1]))
+            sys.exit()
+        by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
+        for name in sys.argv[1:] or by_name:
+            print(name, flush=True)
+            by_name[name](scratch)
