@@ -37,6 +37,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 format: $(VENV)/.dev
+	$(BIN)/python tools/config_reference.py
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 

@@ -49,7 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         mean, low, high = (metrics[f"score/{part}"] for part in ("mean", "ci_low", "ci_high"))
         print(f"Score {mean:.3f}, 95% confidence interval {low:.3f} to {high:.3f}")
-        rest = {plain(key): v for key, v in metrics.items() if not key.startswith("score/")}
+        rest = {
+            plain(key).replace("pass_at_", "pass@"): value
+            for key, value in metrics.items()
+            if not key.startswith("score/")
+        }
         for key, value in rest.items():
             print(f"  {key:{max(map(len, rest))}}  {value:,.6g}")
     return 0 if math.isfinite(metrics["score/mean"]) else 1

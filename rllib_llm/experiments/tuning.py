@@ -70,6 +70,8 @@ def make_loggers(prepared: Prepared) -> list[Any]:
     for name, options in prepared.experiment.spec.loggers.items():
         if not isinstance(options or {}, dict):
             raise ConfigError(f"loggers.{name} is {options!r}, but must be a mapping of options.")
+        if name == "mlflow" and uses_pbt(prepared):  # MLflow refuses a parameter that changes
+            options = {"log_params_on_trial_end": True, **(options or {})}
         loggers.append(_build("logger", LOGGERS, {**(options or {}), "type": name}))
     return loggers
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
-from rllib_llm.training.metrics import Metrics, episodes_of, mean, ratio, reward_metrics
+from rllib_llm.training.metrics import Metrics, episodes_of, key_part, mean, ratio, reward_metrics
 from rllib_llm.trajectory import Group
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
@@ -52,10 +52,10 @@ def evaluation_metrics(
     }
     passes = [sum(score >= pass_threshold for score in scores) for _, scores in scored]
     for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        metrics[f"pass@{k}"] = mean(pass_at_k(size, passed, k) for passed in passes)
+        metrics[f"pass_at_{k}"] = mean(pass_at_k(size, passed, k) for passed in passes)
     for name in source_names if len(source_names) > 1 else ():
         own = (mean(scores) for group, scores in scored if group.row.source == name)
-        metrics[f"source/{name}/score/mean"] = mean(own)
+        metrics[f"source/{key_part(name)}/score/mean"] = mean(own)
     return metrics | reward_metrics(episodes, reward_names)
 
 

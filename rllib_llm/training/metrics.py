@@ -1,6 +1,7 @@
 """The metrics of an iteration, under verl's names where it has them. NaN means not available."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from rllib_llm.training.update import UpdateReport
 from rllib_llm.trajectory import Episode, Group
 
 Metrics = dict[str, float]
+MAX_NAME_CHARS = 200
 
 
 def ratio(numerator: float, denominator: float) -> float:
@@ -32,6 +34,12 @@ def spread(name: str, values: npt.ArrayLike) -> Metrics:
     }
 
 
+def key_part(name: str) -> str:
+    """A user's name for a reward or a source, as MLflow accepts it in a key. It raises on others."""
+    parts = re.sub(r"[^\w./ -]", "_", name[:MAX_NAME_CHARS]).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)
+
+
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
 
@@ -44,7 +52,10 @@ def reward_metrics(episodes: Sequence[Episode], names: Iterable[str]) -> Metrics
     """One mean per reward function in `names`, and per further number that one reported."""
     parts = [episode.grade.parts for episode in episodes if episode.grade]
     every_name = dict.fromkeys([*names, *(name for part in parts for name in part)])
-    return {f"reward/{name}/mean": mean(part.get(name) for part in parts) for name in every_name}
+    return {
+        f"reward/{key_part(name)}/mean": mean(part.get(name) for part in parts)
+        for name in every_name
+    }
 
 
 def rollout_metrics(

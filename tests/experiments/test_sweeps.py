@@ -80,13 +80,16 @@ def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_pat
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     store = (tmp_path / "mlflow").as_uri()
     file = experiment(
-        {"lr": {"loguniform": [1e-4, 1e-2]}},
+        {
+            "lr": {"loguniform": [1e-4, 1e-2]},
+            "reward": {"name": "task.py:share", "label": "../x's (%)"},  # MLflow takes few signs
+        },
         stop={"num_tokens_lifetime": 1000},
         num_samples=2,
         search_alg={"type": "optuna"},
         loggers={
             "mlflow": {"tracking_uri": store, "experiment_name": "tiny"},
-            "wandb": {"project": "tiny", "mode": "offline", "dir": str(tmp_path)},
+            "wandb": {"project": "tiny", "mode": "offline", "upload_timeout": 60, "dir": str(tmp_path)},
         },
     )
     assert main(["train", file, "--output", str(tmp_path)]) == 0

@@ -1,0 +1,87 @@
+"""The manual against the code: its snippets run, and its names exist."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from rllib_llm import GRPOConfig, TextPPOConfig
+from rllib_llm.algorithms.settings import SETTINGS
+from rllib_llm.cli.main import make_parser
+from rllib_llm.experiments.files import load_experiments
+from rllib_llm.experiments.prepared import prepare
+from rllib_llm.experiments.spec import EXPERIMENT_KEYS
+from rllib_llm.experiments.yaml_text import parse_yaml
+from tests.algorithms.helpers import ROWS, running
+from tools import config_reference
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(language):
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(re.findall(f"(?s)```{language}\n(.*?)```", page.read_text()))
+    ]
+
+
+@pytest.mark.parametrize("code", snippets("python"))
+def test_python_runs(code, ray_cluster, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "snippet"}
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model), names)
+    if isinstance(config := names.get("config"), GRPOConfig) and not config.model_id:
+        functions = {"advantage": config.advantage, "policy_loss": config.policy_loss}
+        with running(tiny_model, **functions) as algorithm:
+            assert algorithm.train()["actor/grad_norm"] > 0
+
+
+@pytest.mark.parametrize("text", snippets("yaml"))
+def test_yaml_is_an_experiment_or_a_part_of_one(text, tmp_path):
+    if "run:" in text:
+        (tmp_path / "file.yaml").write_text(text)
+        assert prepare(*load_experiments(str(tmp_path / "file.yaml"))).variants
+    else:
+        assert parse_yaml(text, "snippet").keys() <= {*SETTINGS, *EXPERIMENT_KEYS}
+
+
+def test_commands_parse():
+    text = "\n".join(snippet.values[0] for snippet in snippets("sh")).replace("\\\n", "")
+    commands = re.findall("(?m)^rllib-llm (.*)", text)
+    assert len(commands) > 10
+    for command in commands:
+        arguments = make_parser().parse_args(shlex.split(command, comments=True))
+        keys = {assignment.split("=")[0].split(".")[0] for assignment in vars(arguments).get("set", ())}
+        assert keys <= {*SETTINGS, *EXPERIMENT_KEYS}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall("(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def test_every_config_key_and_experiment_key_is_described():
+    assert config_reference.PAGE.read_text() == config_reference.current_page(), "run make format"
+    text = (ROOT / "docs/experiments.md").read_text()
+    assert [key for key in EXPERIMENT_KEYS if f"`{key}`" not in text] == []
+    ours = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/migrating.md").read_text())
+    assert set(re.findall(r"\w+", " ".join(ours))) <= SETTINGS.keys()
+
+
+def test_every_metric_is_described(ray_cluster, tiny_model):
+    with running(tiny_model, TextPPOConfig, kl_coeff=0.1, eval_dataset=ROWS) as algorithm:
+        result = algorithm.train()
+    names = "|".join(re.findall(r"`([\w/*]+)`", (ROOT / "docs/metrics.md").read_text()))
+    known = names.replace("/*", "/(max|mean|min)").replace("|*", "").replace("*|", "")
+    known = known.replace("NAME", ".+").replace("_K", r"_\d+")
+    rllibs = ("timers/", "fault_tolerance/", "env_runner_group/")
+    ours = [key for key in result if re.search("/|_lifetime", key) and not key.startswith(rllibs)]
+    assert [key for key in ours if not re.fullmatch(known, key)] == []
