@@ -37,7 +37,9 @@ def least_possible(shards):
 
 
 if __name__ == "__main__":
-    print("mean reply  steps  learners  in order  balanced  over the least  learners per group  seconds")
+    print(
+        "mean reply  steps  learners  in order  balanced  over the least  learners per group  time"
+    )
     for spread in SPREADS:
         samples = simulated(*spread)
         for steps, learners in [(1, 8), (1, 32), (1, 128), (16, 8), (16, 32), (16, 128)]:

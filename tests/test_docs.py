@@ -54,7 +54,9 @@ def test_commands_parse():
     assert len(commands) > 10
     for command in commands:
         arguments = make_parser().parse_args(shlex.split(command, comments=True))
-        keys = {assignment.split("=")[0].split(".")[0] for assignment in vars(arguments).get("set", ())}
+        keys = {
+            assignment.split("=")[0].split(".")[0] for assignment in vars(arguments).get("set", ())
+        }
         assert keys <= {*SETTINGS, *EXPERIMENT_KEYS}
 
 

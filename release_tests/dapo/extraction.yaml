@@ -15,7 +15,7 @@ dapo:
     eval_reward: exact_match
     evaluation_interval: 10
     export_at_end: false
-    max_response_tokens: 16
+    max_response_tokens: 10
     num_unique_prompts_per_iter: 8
     lr: 2e-5
     num_batches_per_update: 2

@@ -15,7 +15,7 @@ two-learners:
     eval_reward: exact_match
     evaluation_interval: 15
     export_at_end: false
-    max_response_tokens: 16
+    max_response_tokens: 10
     num_unique_prompts_per_iter: 8
     lr: 2e-5
     num_learners: 2

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -195,9 +195,7 @@ def plain_value(value: Any) -> Any:
     return getattr(value, "__qualname__", None) or f"<{type(value).__name__}>"
 
 
-@functools.cache
-def _defaults(config_class: type) -> dict[str, Any]:
-    return dict(vars(config_class()))
+_defaults: Callable[[type], dict[str, Any]] = functools.cache(lambda kind: dict(vars(kind())))
 
 
 def _is_default(value: Any, default: Any) -> bool:

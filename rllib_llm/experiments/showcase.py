@@ -54,7 +54,10 @@ def _before_and_after(folder: Folder, count: int, width: int) -> Iterator[Text]:
 
 def announce_best_model(trials: list[Trial], metric: str | None, mode: str) -> None:
     """The best of any trial's checkpoints, which need not be the last one."""
-    saved = [checkpoint for trial in trials for checkpoint in checkpoints_in(folder_of(trial))]
+    # Of equals the last wins, which should be in the first trial, as it is in the summary.
+    saved = [
+        checkpoint for trial in trials[::-1] for checkpoint in checkpoints_in(folder_of(trial))
+    ]
     ranked = best_first(saved, metric, mode)
     if not ranked:
         return

@@ -1,7 +1,7 @@
 """Linear layers through oneDNN, by the private operator that torch.compile uses for them.
 
-PyTorch sends fp32 products to MKL, which reaches half of oneDNN's speed on AMD processors, and
-less than that with the few rows of a decoding step.
+PyTorch sends fp32 products to MKL, which reaches half of oneDNN's speed on an AMD processor with
+AVX-512. Without AVX-512, MKL is the faster one except on the few rows of a decoding step.
 """
 
 import functools
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # With this many rows it is faster to treat the weights as the input, which oneDNN does not repack.
-SWAPPED_ROWS = range(16, 129)
+SWAPPED_ROWS = range(16, 129) if HAS_AVX512 else range(4, 65)
 # oneDNN compiles a kernel for each new shape, which a smaller layer never earns back.
 MIN_WEIGHTS = 2**16
 
@@ -30,6 +31,8 @@ class OneDnnLinear(nn.Linear):
         if not applies or torch.is_autocast_enabled("cpu") or not inputs.numel():
             return super().forward(inputs)
         rows = inputs.reshape(-1, self.in_features)
+        if not HAS_AVX512 and (torch.is_grad_enabled() or len(rows) not in SWAPPED_ROWS):
+            return super().forward(inputs)
         multiply: Any = _Product.apply if torch.is_grad_enabled() else _forward_product
         output: Tensor = multiply(rows, self.weight).view(*inputs.shape[:-1], -1)
         return output if self.bias is None else output + self.bias

@@ -80,12 +80,15 @@ class FlexTreeAttention:
                 return is_ancestor
             return is_ancestor & (positions[query] - positions[key] < window)
 
-        counts_and_indices: list[Any] = [
+        counts_and_indices = [
             on_device(part.astype(np.int32)[None, None], device)
             for tiles in tiles_of(tree, window)
             for part in (tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable"))
         ]
-        return BlockMask.from_kv_blocks(*counts_and_indices, TILE, visible, (len(tree), len(tree)))
+        counts, indices, whole_counts, whole_indices = counts_and_indices
+        return BlockMask.from_kv_blocks(
+            counts, indices, whole_counts, whole_indices, TILE, visible, (len(tree), len(tree))
+        )
 
 
 @functools.cache

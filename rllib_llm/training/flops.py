@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -72,7 +73,9 @@ def peak_flops(device: torch.device, precision: str) -> float:
     size = 8192 if on_gpu else 1024
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     matrix = torch.ones(size, size, device=device, dtype=dtype)
-    multiplies = [torch.matmul] if on_gpu or precision == "bf16" else [torch.matmul, product]
+    multiplies: list[Callable[..., torch.Tensor]] = [torch.matmul]
+    if not on_gpu and precision == "fp32":
+        multiplies.append(product)
     best = math.inf
     for multiply in multiplies * 12:  # the first few are slowed by sleeping cores and new pages
         start = time.perf_counter()

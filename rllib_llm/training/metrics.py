@@ -35,7 +35,7 @@ def spread(name: str, values: npt.ArrayLike) -> Metrics:
 
 
 def key_part(name: str) -> str:
-    """A user's name for a reward or a source, as MLflow accepts it in a key. It raises on others."""
+    """A user's name for a reward or a source, in the only signs that MLflow accepts in a key."""
     parts = re.sub(r"[^\w./ -]", "_", name[:MAX_NAME_CHARS]).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 

@@ -89,7 +89,12 @@ def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_pat
         search_alg={"type": "optuna"},
         loggers={
             "mlflow": {"tracking_uri": store, "experiment_name": "tiny"},
-            "wandb": {"project": "tiny", "mode": "offline", "upload_timeout": 60, "dir": str(tmp_path)},
+            "wandb": {
+                "project": "tiny",
+                "mode": "offline",
+                "upload_timeout": 60,
+                "dir": str(tmp_path),
+            },
         },
     )
     assert main(["train", file, "--output", str(tmp_path)]) == 0

@@ -7,8 +7,10 @@ from rllib_llm.modeling.cpu_linear import use_onednn
 
 
 @pytest.mark.parametrize("rows", [0, 1, 15, 16, 128, 129])
+@pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_outputs_and_gradients_equal_those_of_torchs_layer(rows, frozen):
+def test_outputs_and_gradients_equal_those_of_torchs_layer(rows, frozen, wide, monkeypatch):
+    monkeypatch.setattr("rllib_llm.modeling.cpu_linear.HAS_AVX512", wide)
     torch.manual_seed(0)
     plain = torch.nn.Linear(200, 400).requires_grad_(not frozen)
     fast = copy.deepcopy(plain)

@@ -104,7 +104,11 @@ def test_confidence_intervals():
 def test_evaluation_by_source_and_k():
     groups = [group_of([1, 0], source="easy"), group_of([0, 0], source="hard")]
     measured = evaluation_metrics(groups, 1.0, ["easy", "hard"], [])
-    assert (measured["score/mean"], measured["pass_at_1"], measured["pass_at_2"]) == (0.25, 0.25, 0.5)
+    assert (measured["score/mean"], measured["pass_at_1"], measured["pass_at_2"]) == (
+        0.25,
+        0.25,
+        0.5,
+    )
     assert (measured["source/easy/score/mean"], measured["source/hard/score/mean"]) == (0.5, 0)
 
 
