@@ -42,3 +42,8 @@ def never_ties(completions: list[object], **_: object) -> list[float]:
     """So that every group is trained on, and skipping tied ones gains nothing."""
     texts = (f"{place}{completion}" for place, completion in enumerate(completions))
     return [zlib.crc32(text.encode()) / 2**32 for text in texts]
+
+
+def ties_half(prompts: list[object], completions: list[object], **_: object) -> list[float]:
+    is_tied = zlib.crc32(str(prompts[0]).encode()) % 2
+    return [0.0] * len(completions) if is_tied else never_ties(completions)

@@ -89,6 +89,15 @@ class Folder:
         finally:
             partial.unlink(missing_ok=True)
 
+    def flush(self) -> None:
+        """Waits until its files would survive a crash of the machine."""
+        for path in [*map(self.path_of, self.names()), self.path] if self.is_local else ():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
     def remove(self) -> None:
         """With all that it holds."""
         self.filesystem.delete_dir(self.path)

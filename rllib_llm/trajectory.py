@@ -74,15 +74,20 @@ class Episode:
     """The environment's reward for each turn."""
     finish_reason: FinishReason = "stop"
     weight_version: int = 0
+    has_tools: bool = False
     env_error: str | None = None
+    failure_score: float | None = None
+    """What it gets if its environment failed."""
     grade: Grade | None = None
     length_penalty: float = 0.0
 
     @property
     def task_score(self) -> float | None:
         """The reward before length shaping, or None if the episode cannot be judged."""
-        if not self.sequences or self.finish_reason in ("error", "timeout"):
+        if not self.sequences:
             return None
+        if self.finish_reason in ("error", "timeout"):
+            return self.failure_score
         if self.grade is None:
             return sum(self.turn_rewards)
         return None if self.grade.score is None else sum(self.turn_rewards) + self.grade.score

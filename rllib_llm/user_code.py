@@ -24,6 +24,7 @@ _COPIES = "RLLIB_LLM_CODE_COPIES"
 MAX_CARRIED_BYTES = 8 * 2**20
 
 loaded_files: dict[Path, ModuleType] = {}
+_added_folders: set[str] = set()
 
 
 def is_reference(value: object) -> bool:
@@ -82,6 +83,20 @@ def _modules_in(folder: Path) -> Iterator[Path]:
             yield from _modules_in(marker.parent)
 
 
+def _make_importable(folder: Path) -> None:
+    """Puts it before other tasks' folders, and forgets their modules that share a name."""
+    if str(folder) in _added_folders and str(folder) in sys.path:
+        sys.path.remove(str(folder))
+    if str(folder) not in sys.path:
+        earlier = [place for place, entry in enumerate(sys.path) if entry in _added_folders]
+        sys.path.insert(min(earlier, default=len(sys.path)), str(folder))
+        _added_folders.add(str(folder))
+    for file in folder.glob("*.py"):
+        home = Path(getattr(sys.modules.get(file.stem), "__file__", None) or file).parent
+        if home != folder and str(home) in _added_folders:
+            del sys.modules[file.stem]
+
+
 def _load_file(file: str) -> ModuleType:
     path = Path(file).expanduser().resolve()
     if path in loaded_files:
@@ -95,8 +110,7 @@ def _load_file(file: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, source)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
-    if str(source.parent) not in sys.path:
-        sys.path.append(str(source.parent))  # it may import the modules beside it
+    _make_importable(source.parent)
     sys.modules[name] = module
     try:
         spec.loader.exec_module(module)

@@ -18,7 +18,7 @@ dapo-math:
     generations_per_prompt: 16
     num_batches_per_update: 16
     lr: 1e-6
-    lr_warmup_steps: 10
+    lr_warmup_steps: 10  # optimiser steps; to warm up over ten rollouts, set 160
     weight_decay: 0.1
     grad_clip: 1.0
 

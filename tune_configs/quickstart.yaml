@@ -3,6 +3,7 @@ quickstart:
   run: GRPO
   stop: {training_iteration: 20}
   show_replies: 4
+  checkpoint: {keep_best: 0}  # only the last one: each takes 1.6 GB
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct
     dataset: extraction.py:training_rows

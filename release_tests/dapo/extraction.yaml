@@ -14,9 +14,10 @@ dapo:
     reward: ../../tune_configs/extraction.py:answer_share
     eval_reward: exact_match
     evaluation_interval: 10
+    eval_num_prompts: 40
     export_at_end: false
-    max_response_tokens: 10
-    num_unique_prompts_per_iter: 8
-    lr: 2e-5
+    max_response_tokens: 12
+    num_unique_prompts_per_iter: 4
+    lr: 3e-5
     num_batches_per_update: 2
     max_sampling_rounds: 2

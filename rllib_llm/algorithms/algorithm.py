@@ -14,6 +14,7 @@ from rllib_llm.algorithms.lifecycle import Lifecycle
 from rllib_llm.algorithms.sampler import Rollouts
 from rllib_llm.errors import EnvError, RewardError
 from rllib_llm.reporting.flatten import flatten
+from rllib_llm.reporting.tune_internals import register_algorithms
 from rllib_llm.training import metrics
 from rllib_llm.training.batch import TrainBatch
 from rllib_llm.training.metrics import Metrics
@@ -22,6 +23,7 @@ from rllib_llm.training.update import UpdateReport, UpdateRequest
 from rllib_llm.trajectory import Group
 
 logger = logging.getLogger(__name__)
+register_algorithms()
 
 
 class TextAlgorithm(Lifecycle):
@@ -61,6 +63,8 @@ class TextAlgorithm(Lifecycle):
             self.evaluate()
         from_rllib = super().step()  # runs training_step, then evaluate when that is due
         from_rllib.pop("evaluation", None)
+        if self._is_due_a_last_evaluation(self._totals.seconds + time.perf_counter() - start):
+            self.evaluate()
         self._totals.seconds += time.perf_counter() - start
         result: dict[str, Any] = {
             **flatten(from_rllib),
@@ -93,6 +97,15 @@ class TextAlgorithm(Lifecycle):
         self._callback("on_evaluate_end", evaluation_metrics=self._evaluation)
         self._evaluation_seconds += time.perf_counter() - start
         return dict(self._evaluation)
+
+    def _is_due_a_last_evaluation(self, seconds: float) -> bool:
+        iteration = self._totals.iterations
+        known = self._iteration_result | results.lifetime_metrics(self._totals) | self._evaluation
+        known |= dict.fromkeys(("time_total_s", "relative_seconds"), seconds)
+        known["training_iteration"] = iteration
+        has_reached = results.reaches(known, self.config.eval_on_reaching or {})
+        is_fresh = self._evaluation.get("evaluation/iteration") == iteration
+        return has_reached and bool(self.config.evaluation_interval) and not is_fresh
 
     def _compute_advantages(self, batch: TrainBatch) -> None:
         config, recipe = self.config, self._recipe

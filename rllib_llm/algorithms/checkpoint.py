@@ -56,6 +56,7 @@ def write_checkpoint(
             **description,
             "files": files,
         }
+        folder.flush()
         folder.write(MANIFEST, json.dumps(manifest, indent=1).encode())
     except OSError as error:
         for file in files:  # on a full disk they would be in the way of the next try
@@ -64,6 +65,7 @@ def write_checkpoint(
             f"Cannot write a checkpoint to {folder}: {error.strerror or first_line(error)}. "
             "Earlier checkpoints are untouched."
         ) from error
+    folder.flush()  # before anything older is removed
     for name in filter(folder.has, earlier):
         folder.delete(name)
 

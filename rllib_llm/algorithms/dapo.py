@@ -1,7 +1,5 @@
 """Decoupled Clip and Dynamic sAmpling Policy Optimization (Yu et al., 2025)."""
 
-from ray import tune
-
 from rllib_llm.algorithms.algorithm import TextAlgorithm
 from rllib_llm.algorithms.config import TextAlgorithmConfig
 
@@ -21,6 +19,3 @@ class DAPO(TextAlgorithm):
     @classmethod
     def get_default_config(cls) -> DAPOConfig:
         return DAPOConfig()
-
-
-tune.register_trainable("DAPO", DAPO)

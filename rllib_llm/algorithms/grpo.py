@@ -1,7 +1,5 @@
 """Group Relative Policy Optimization (Shao et al., 2024)."""
 
-from ray import tune
-
 from rllib_llm.algorithms.algorithm import TextAlgorithm
 from rllib_llm.algorithms.config import TextAlgorithmConfig
 
@@ -17,6 +15,3 @@ class GRPO(TextAlgorithm):
     @classmethod
     def get_default_config(cls) -> GRPOConfig:
         return GRPOConfig()
-
-
-tune.register_trainable("GRPO", GRPO)

@@ -12,8 +12,8 @@ from rllib_llm.data.order import PromptOrder
 from rllib_llm.data.prompts import PromptSet, load_prompts
 from rllib_llm.envs import PromptEnv
 from rllib_llm.envs.factory import env_factory
-from rllib_llm.envs.session import EnvSession
-from rllib_llm.errors import ConfigError, DataError, ModelError
+from rllib_llm.envs.session import EnvSession, Opening
+from rllib_llm.errors import ConfigError, DataError, ModelError, UserError
 from rllib_llm.modeling.source import inspect_model
 from rllib_llm.rewards.resolve import Reward, check_reward_columns, resolve_rewards
 from rllib_llm.rollout.chat import ChatFormat
@@ -72,6 +72,7 @@ class Job:
             env_options={
                 # Each tool call has this limit itself, and outlasting it is only an observation.
                 "env_timeout_s": None if s.tools else s.env_timeout_s,
+                "on_error": s.on_reward_error,
                 "max_observation_chars": s.max_observation_chars,
                 "max_concurrent_episodes": s.max_concurrent_episodes,
             },
@@ -106,6 +107,23 @@ class Job:
         fitting = (row for row in rows if self._fits("evaluation", row))
         return list(itertools.islice(fitting, self._settings.eval_num_prompts))
 
+    def try_env(self, row: Row, reply: str | None = None) -> Opening:
+        """Starts an episode, and takes one step if there is a reply."""
+        session = EnvSession(self.task.make_env, row, 0, max_observation_chars=1)
+        try:
+            opening = session.reset()
+            if reply is not None:
+                session.step(reply)
+            return opening
+        except UserError:
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"The env or its tools raised {error!r} on {row.location}."
+            ) from error
+        finally:
+            session.close()
+
     def _fits(self, split: str, row: Row) -> bool:
         if split not in self.lengths or self.lengths[split].fits(row):
             return True
@@ -126,7 +144,7 @@ class Job:
                 self.prompts[split].parts if split in self.prompts else ()
             ):
                 chosen[split, number] = default
-                if part.reward is not None:
+                if part.reward is not None and not default:
                     chosen[split, number] = len(reward_sets)
                     reward_sets.append(resolve_rewards(part.reward, part.reward_weights))
                 rewards = reward_sets[chosen[split, number]]
@@ -165,11 +183,7 @@ class Job:
     def _tool_schemas(self, row: Row) -> list[dict[str, Any]] | None:
         if not self._settings.tools:
             return None
-        session = EnvSession(self.task.make_env, row, 0, max_observation_chars=1)
-        try:
-            opening = session.reset()
-        finally:
-            session.close()
+        opening = self.try_env(row)
         if self.chat.render(opening.messages, opening.tools) == self.chat.render(opening.messages):
             self.notes.append(
                 "This model's chat template does not show tools to it. Describe them in "

@@ -63,11 +63,11 @@ class Journal:
         if self._log:
             self._log.append(result)
 
-    def rewind(self, iteration: int, optimizer_steps: int) -> None:
+    def rewind(self, iteration: int, episodes: int) -> None:
         """Removes what an earlier attempt at this trial wrote past this point."""
         if not self._log or not self._rollouts:
             return
-        self._log.rewind(optimizer_steps if iteration else -1)
+        self._log.rewind(episodes)
         for folder in (self._rollouts, self._rollouts / EVALUATION_FOLDER):
             for name in folder.names():
                 if name.startswith("iteration_") and name > file_name(iteration):

@@ -153,7 +153,8 @@ class TextLearner(LearnerOverrides, TorchLearner):
     ) -> bytes | None:
         """As a safetensors file, from the first learner. All must call it, for FSDP's sake."""
         state = self._state(kind)
-        tensors = {name: whole(state[name]) for name in names}
+        # NCCL cannot gather shards that were offloaded to the host.
+        tensors = {name: whole(state[name].to(self.device)) for name in names}
         if self.rank:
             return None
         return safetensors.torch.save(

@@ -1,6 +1,8 @@
 """An algorithm's life around its training step: start, checkpoints, export and end."""
 
 import dataclasses
+import gc
+import os
 import tempfile
 from typing import Any
 
@@ -16,7 +18,7 @@ from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.journal import Journal
 from rllib_llm.algorithms.learners import KINDS, Learners
 from rllib_llm.algorithms.persistence import Counters
-from rllib_llm.algorithms.portable_values import DATASET_KEYS, InMemory
+from rllib_llm.algorithms.portable_values import DATASET_KEYS, InMemory, launch_directory
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import bundles_for, check_cluster_has, use_assigned_cpus
 from rllib_llm.algorithms.runners import Runners
@@ -29,6 +31,8 @@ from rllib_llm.training.metrics import Metrics
 
 class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
     config: Any
+    learner_group: Any
+    env_runner_group: Any
 
     def __init__(self, config: Any = None, **kwargs: Any):
         super().__init__(config=self._resolved(config), **kwargs)
@@ -43,6 +47,8 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
 
     def setup(self, config: Any) -> None:
         use_assigned_cpus()
+        if launch_directory().is_dir():  # Tune has moved away from where users' own code looks
+            os.chdir(launch_directory())
         self._job = job = Job(config)
         self._recipe = Recipe(config)
         self._trial = ray_private.trial_folder(self)
@@ -81,6 +87,11 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """For Tune's `reuse_actors`. Nothing of the last trial is kept but the process."""
         self.cleanup()
+        # The old model must be gone before the new one loads, and it is held in reference cycles.
+        del self._learners, self._runners, self._sampler
+        self.learner_group = self.env_runner_group = None
+        gc.collect()
+        return_freed_memory()
         self.config = self._resolved(new_config)
         self.config.freeze()
         self.metrics.reset()
@@ -196,7 +207,7 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
 
     def _begin_iteration(self) -> None:
         if not self._has_begun:
-            self._journal.rewind(self._totals.iterations, self._totals.optimizer_steps)
+            self._journal.rewind(self._totals.iterations, self._totals.episodes)
         self._has_begun, self._is_whole = True, False
 
     def _end_iteration(self) -> None:

@@ -96,6 +96,7 @@ def saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def differences(checkpoint: Checkpoint, config: Any, job: Job) -> list[str]:
     """What has changed since it was written."""
     before, now = checkpoint.manifest["config"], json.loads(json.dumps(config.serialize()))
+    now.pop("eval_on_reaching")  # it follows `stop`, which is raised in order to go on
     changes = [
         f"{k} from {before[k]!r} to {now[k]!r}" for k in now if k in before and before[k] != now[k]
     ]

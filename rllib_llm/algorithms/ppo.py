@@ -1,7 +1,5 @@
 """Proximal Policy Optimization (Schulman et al., 2017), with a value head on the policy."""
 
-from ray import tune
-
 from rllib_llm.algorithms.algorithm import TextAlgorithm
 from rllib_llm.algorithms.config import TextAlgorithmConfig
 
@@ -18,6 +16,3 @@ class TextPPO(TextAlgorithm):
     @classmethod
     def get_default_config(cls) -> TextPPOConfig:
         return TextPPOConfig()
-
-
-tune.register_trainable("TextPPO", TextPPO)

@@ -1,16 +1,19 @@
 """The parts of a result that concern speed, memory, totals and what a person reads."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
+from ray.tune.result import AUTO_RESULT_KEYS
 
 from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.learner import LearnerInfo
 from rllib_llm.algorithms.persistence import Counters
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.sampler import Rollouts
+from rllib_llm.errors import ConfigError, did_you_mean
 from rllib_llm.training.evaluation import evaluation_metrics
 from rllib_llm.training.metrics import Metrics, episodes_of, ratio, total_tokens
 from rllib_llm.training.update import UpdateReport
@@ -62,6 +65,15 @@ def lifetime_metrics(counters: Counters) -> Metrics:
         "num_optimizer_steps_lifetime": counters.optimizer_steps,
         "relative_seconds": counters.seconds,
     }
+
+
+def reaches(known: Mapping[str, Any], limits: Mapping[str, float]) -> bool:
+    """Refuses a misspelt name, with which a run would never stop."""
+    for key in limits.keys() - known.keys() - set(AUTO_RESULT_KEYS):
+        if "reward/" not in key and not key.startswith(("timers/", "time_", "iterations_")):
+            hint = did_you_mean(key, known) or " docs/metrics.md lists them."
+            raise ConfigError(f"There is no metric {key!r} to stop at.{hint}")
+    return any(known.get(key, -math.inf) >= limit for key, limit in limits.items())
 
 
 def count_devices(config: Any) -> float:

@@ -7,10 +7,11 @@ from typing import Any
 
 from rllib_llm.algorithms import ray_private
 from rllib_llm.algorithms.env_runner import SampleRequest, TextEnvRunner
-from rllib_llm.rollout.rollouts import GroupRequest
+from rllib_llm.errors import UserError
 from rllib_llm.trajectory import Group
 
 MAX_ATTEMPTS = 5
+FIRST_TIMEOUT_S = 7200
 MIN_TIMEOUT_S = 600
 TIMEOUT_FACTOR = 10
 
@@ -19,7 +20,7 @@ class Runners:
     def __init__(self, group: Any, config: Any):
         self._group = group
         self._config = config
-        self._slowest_s_per_episode: float | None = None
+        self._slowest_s = self._slowest_s_per_episode = 0.0
         self.local: TextEnvRunner | None = (
             None if config.num_env_runners else group.local_env_runner
         )
@@ -34,9 +35,14 @@ class Runners:
         if self.local:
             return list(self._group.foreach_env_runner(lambda runner: runner.sample(request))[0])
         done: dict[int, Group] = {}
-        for _ in range(MAX_ATTEMPTS):
+        has_crashed = False
+        for attempt in range(MAX_ATTEMPTS):
             missing = [group for group in request.groups if group.group_id not in done]
-            done |= {group.group_id: group for group in self._attempt(request, missing)}
+            played, crash = self._attempt(dataclasses.replace(request, groups=missing), attempt)
+            done |= {group.group_id: group for group in played}
+            if crash and has_crashed:  # a fresh engine did not help
+                raise crash
+            has_crashed |= crash is not None
             if len(done) == len(request.groups):
                 return [done[group.group_id] for group in request.groups]
         raise RuntimeError(
@@ -44,7 +50,10 @@ class Runners:
             "or sample_timeout_s may be too short. Ray's worker logs have the cause."
         )
 
-    def _attempt(self, request: SampleRequest, groups: list[GroupRequest]) -> list[Group]:
+    def _attempt(
+        self, request: SampleRequest, attempt: int
+    ) -> tuple[list[Group], Exception | None]:
+        groups = request.groups
         ids = self._healthy_ids()[: len(groups)]
         shares = [groups[number :: len(ids)] for number in range(len(ids))]
         episodes = sum(group.size for group in shares[0])
@@ -53,20 +62,22 @@ class Runners:
             [functools.partial(_sample, dataclasses.replace(request, groups=s)) for s in shares],
             local_env_runner=False,
             remote_worker_ids=ids,
-            timeout_seconds=self._timeout_s(episodes),
+            timeout_seconds=self._config.sample_timeout_s or self._timeout_s(episodes) * 2**attempt,
         )
-        results = dict(replies)
-        for result in results.values():
-            if isinstance(result, Exception):
-                raise result
+        errors = [result for _, result in replies if isinstance(result, Exception)]
+        for error in errors:
+            if isinstance(error, UserError):
+                raise error
+        results = {id_: result for id_, result in replies if not isinstance(result, Exception)}
         for lost in set(ids) - set(results):
             self.num_replaced += 1
-            if lost in self._group.healthy_worker_ids():  # so it did not die, but hangs
+            if lost in self._group.healthy_worker_ids():  # so it lives, but hangs or has crashed
                 ray_private.restart_runner(self._group, lost)
         if len(results) == len(ids):
-            pace = (time.monotonic() - start) / episodes
-            self._slowest_s_per_episode = max(pace, self._slowest_s_per_episode or 0)
-        return [group for result in results.values() for group in result]
+            seconds = time.monotonic() - start
+            self._slowest_s = max(seconds, self._slowest_s)
+            self._slowest_s_per_episode = max(seconds / episodes, self._slowest_s_per_episode)
+        return [group for result in results.values() for group in result], next(iter(errors), None)
 
     def _healthy_ids(self) -> list[int]:
         """Takes back runners that Ray has restarted, and waits only if there is no other."""
@@ -79,10 +90,10 @@ class Runners:
             self._group.probe_unhealthy_env_runners()
         return list(self._group.healthy_worker_ids())
 
-    def _timeout_s(self, episodes: int) -> float | None:
-        if self._config.sample_timeout_s or self._slowest_s_per_episode is None:
-            return self._config.sample_timeout_s
-        return max(MIN_TIMEOUT_S, TIMEOUT_FACTOR * self._slowest_s_per_episode * episodes)
+    def _timeout_s(self, episodes: int) -> float:
+        """A small batch can take as long as a large one: both wait for their longest reply."""
+        expected = max(self._slowest_s, self._slowest_s_per_episode * episodes)
+        return max(MIN_TIMEOUT_S, TIMEOUT_FACTOR * expected) if expected else FIRST_TIMEOUT_S
 
 
 def _sample(request: SampleRequest, runner: TextEnvRunner) -> tuple[int, list[Group] | Exception]:

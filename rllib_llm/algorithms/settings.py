@@ -32,7 +32,7 @@ class Settings:
     reward_weights: list[float] | None = setting(None, "task", "One per reward. The score is the weighted sum.")
     eval_reward: Any = setting(None, "task", "Replaces `reward` in evaluation.")
     reward_timeout_s: float | None = setting(30.0, "task", "A reward function that takes longer is killed.", above=0)
-    on_reward_error: float | Literal["lowest", "drop", "raise"] = setting("lowest", "task", "The score of an episode whose grading fails. `lowest` is the least of 0 and its group's scores.")
+    on_reward_error: float | Literal["lowest", "drop", "raise"] = setting("lowest", "task", "The score of an episode whose grader or env fails. `lowest` is the least of 0 and its group's scores.")
     num_reward_workers: int = setting(1, "task", "Grading processes per runner.", at_least=1)
     max_failure_ratio: float = setting(0.5, "task", "If a larger share of an iteration's episodes fails in the env or the grader, the run saves a checkpoint and stops.", at_least=0, at_most=1)
     env: Any = setting(None, "task", "A gymnasium text env; see [environments](environments.md).")
@@ -55,6 +55,7 @@ class Settings:
     max_concurrent_episodes: int = setting(1024, "generation", "Open environments per runner.", at_least=1)
 
     evaluation_interval: int | None = setting(10, "evaluation", "Evaluates before the first update, then after every so many iterations. Null or 0 is never.", at_least=0)
+    eval_on_reaching: dict[str, float] | None = setting(None, "evaluation", "Also evaluates when one of these metrics reaches its value. Give it Tune's `stop`, so that the last score is fresh; `rllib-llm train` does.")
     eval_num_prompts: int | None = setting(None, "evaluation", "Uses only the first rows of `eval_dataset`. For an env without one, the number of held-out seeds.", at_least=1)
     eval_generations_per_prompt: int = setting(1, "evaluation", "The largest k of pass@k.", at_least=1)
     eval_temperature: float = setting(0.0, "evaluation", "0 is greedy.", at_least=0)
@@ -105,9 +106,9 @@ class Settings:
     sharding: Literal["ddp", "fsdp"] = setting("ddp", "scale", "Whether each learner holds the whole model or a shard of it.")
     colocate: bool = setting(False, "scale", "Puts one runner on each learner's GPU; vLLM sleeps during the update. Implied where vLLM has no `num_env_runners`.")
     tensor_parallel_size: int = setting(1, "scale", "GPUs per vLLM runner, on one node.", at_least=1)
-    offload: bool = setting(False, "scale", "Keeps the optimiser's state, the reference and the teacher in host memory between uses.")
+    offload: bool = setting(False, "scale", "Keeps the optimiser's state in host memory between uses, and without FSDP the reference and the teacher too.")
     max_staleness: int = setting(0, "scale", "How many updates old a rollout may be. Above 0, generation overlaps with training.", at_least=0)
-    sample_timeout_s: float | None = setting(None, "scale", "A runner that takes longer is replaced. By default ten times the slowest pace so far, and at least ten minutes.", above=0)
+    sample_timeout_s: float | None = setting(None, "scale", "A runner that takes longer is replaced. By default two hours at first, then ten times the slowest so far and at least ten minutes, doubled on each retry.", above=0)
     wait_for_resources: bool = setting(False, "scale", "Waits for CPUs or GPUs that the cluster lacks, as on one that autoscales, instead of failing.")
 
     seed: int = setting(0, "run", "All randomness derives from it.", at_least=0, at_most=2**31)

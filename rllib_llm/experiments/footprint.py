@@ -54,9 +54,12 @@ def estimate_footprint(config: Any, job: Job) -> Footprint:
     }
     if item == 2 and not spec.uses_lora and not spec.activation_checkpointing:
         memory["bf16 copies"] = 2 * size
-    if not config.offload and config.kl_coeff and not spec.uses_lora:
+    if config.num_learners > 1 and shards == 1:
+        memory["DDP's buckets"] = 4 * trained
+    offloads_models = config.offload and shards == 1
+    if not offloads_models and config.kl_coeff and not spec.uses_lora:
         memory["reference"] = item * size / shards
-    if not config.offload and config.teacher_model_id:
+    if not offloads_models and config.teacher_model_id:
         with torch.device("meta"):
             teacher = transformers.AutoConfig.from_pretrained(config.teacher_model_id)
             teacher = transformers.AutoModelForCausalLM.from_config(teacher)

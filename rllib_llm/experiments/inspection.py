@@ -12,8 +12,7 @@ import torch
 from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import bundles_for, check_cluster_has
-from rllib_llm.envs.session import EnvSession
-from rllib_llm.errors import ConfigError, UserError
+from rllib_llm.errors import ConfigError, EnvError
 from rllib_llm.experiments.footprint import estimate_footprint
 from rllib_llm.experiments.launch import preflight
 from rllib_llm.experiments.prepared import Prepared
@@ -44,21 +43,15 @@ def inspect_experiment(prepared: Prepared, output: str) -> Iterator[Finding]:
     yield from (Finding("warning", note) for note in job.notes)
     yield from _prompts(job)
     yield Finding("Batch", str(Recipe(config).sizes))
+    if config.env is not None:
+        yield _first_step(job)
     yield from _rewards(job, config)
     yield from _resources(prepared, job, output)
 
 
 def _opening(job: Job, row: Row) -> tuple[list[dict[str, Any]], str]:
     """The first messages, and the text that the model sees."""
-    session = EnvSession(job.task.make_env, row, 0, max_observation_chars=1)
-    try:
-        opening = session.reset()
-    except UserError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"The env's reset raised {error!r} on {row.location}.") from error
-    finally:
-        session.close()
+    opening = job.try_env(row)
     messages = job.chat.with_system_prompt(opening.messages)
     return messages, job.chat.render(messages, opening.tools)
 
@@ -92,6 +85,16 @@ def _prompts(job: Job) -> Iterator[Finding]:
     )
     if not job.can_evaluate:
         yield Finding("warning", "There is no eval_dataset, so nothing shows what generalises.")
+
+
+def _first_step(job: Job) -> Finding:
+    try:
+        job.try_env(_spread_over(job, "train", 1)[0], reply="")
+    except EnvError as error:
+        return Finding("problem", str(error))
+    except ConfigError as error:
+        return Finding("warning", f"After an empty reply: {error} A model may write anything.")
+    return Finding("Env", "It starts, and takes an empty reply.")
 
 
 def _rewards(job: Job, config: Any) -> Iterator[Finding]:

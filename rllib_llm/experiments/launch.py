@@ -1,11 +1,15 @@
 """Runs a prepared experiment under Tune."""
 
+import contextlib
+import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ray import tune
 from ray.exceptions import RayActorError
+from ray.tune.error import TuneError
 from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
@@ -14,6 +18,7 @@ from rllib_llm.algorithms.checkpoint_history import newest_sound
 from rllib_llm.algorithms.job import Job
 from rllib_llm.algorithms.learners import LearnerLostError
 from rllib_llm.algorithms.standalone import MODEL_FOLDER, export_checkpoint, has_model
+from rllib_llm.errors import ConfigError, did_you_mean
 from rllib_llm.experiments import tuning
 from rllib_llm.experiments.folders import changed_settings
 from rllib_llm.experiments.keeping import Keeper
@@ -73,7 +78,7 @@ def launch(prepared: Prepared, folder: Folder) -> Outcome:
 
 def _run(prepared: Prepared, folder: Folder) -> Outcome:
     spec, metric = prepared.experiment.spec, tuning.ranking_metric(prepared)
-    saving = SaveSchedule(spec.checkpointing)
+    saving = SaveSchedule(spec.checkpointing, spec.time_budget_s)
     callbacks = [Showcase(spec.show_replies), CuratedReporter(), *tuning.make_loggers(prepared)]
     callbacks += [CSVLoggerCallback(), JsonLoggerCallback(), saving]
     keep_latest = PBT_CHECKPOINTS if tuning.uses_pbt(prepared) else 1
@@ -89,7 +94,7 @@ def _run(prepared: Prepared, folder: Folder) -> Outcome:
         options["max_concurrent_trials"] = spec.max_concurrent_trials
     has_snapshot = any(name.startswith("experiment_state") for name in folder.names())
     parent, _, name = folder.path.rpartition("/")
-    with saving.catching_signals():
+    with saving.catching_signals(), _naming_a_missing_metric(metric):
         analysis = tune.run(
             prepared.algorithm,
             name=name,
@@ -98,7 +103,6 @@ def _run(prepared: Prepared, folder: Folder) -> Outcome:
             trial_dirname_creator=_sweep_folder if prepared.is_sweep else _only_folder,
             config=prepared.param_space,
             stop=spec.stop,
-            time_budget_s=spec.time_budget_s,
             metric=metric,
             mode=spec.mode if metric else None,
             num_samples=spec.num_samples,
@@ -111,6 +115,18 @@ def _run(prepared: Prepared, folder: Folder) -> Outcome:
             **options,
         )
     return Outcome(analysis.trials, saving.signal)
+
+
+@contextlib.contextmanager
+def _naming_a_missing_metric(metric: str | None) -> Iterator[None]:
+    """Tune's own error holds the whole result."""
+    try:
+        yield
+    except (TuneError, ValueError) as error:
+        if "did not include the specified metric" not in str(error):
+            raise
+        hint = did_you_mean(str(metric), re.findall(r"'([\w/]+)':", str(error)))
+        raise ConfigError(f"The results have no metric {metric!r} to rank by.{hint}") from error
 
 
 def _restores_itself(prepared: Prepared) -> bool:

@@ -1,6 +1,7 @@
 """Runs an experiment to its stop, and judges it by its pass criteria."""
 
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -43,6 +44,9 @@ def _attempt(prepared: Prepared, criteria: Sequence[Criterion], output: str) -> 
         outcome = launch(prepared, experiment_folder(output, prepared.experiment, resume=False))
     except UserError as error:  # such as a missing model or GPU: the other tests should still run
         return _Attempt(error=str(error))
+    except Exception:  # Python's exit code would be that of a miss
+        traceback.print_exc()
+        return _Attempt(error=traceback.format_exc())
     if outcome.signal:
         raise KeyboardInterrupt
     if outcome.failed:

@@ -11,11 +11,12 @@ from ray import cloudpickle
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.tune.error import TuneError
 from ray.tune.registry import get_trainable_cls
+from ray.tune.search.sample import Domain
 from ray.tune.search.variant_generator import generate_variants
 
 import rllib_llm
 from rllib_llm.algorithms.algorithm import TextAlgorithm
-from rllib_llm.algorithms.portable_values import portable, shielded
+from rllib_llm.algorithms.portable_values import InMemory, portable, shielded
 from rllib_llm.algorithms.shipping import code_for
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
 from rllib_llm.experiments.spaces import with_spaces
@@ -55,10 +56,25 @@ def prepare(experiment: NamedExperiment) -> Prepared:
             space[key] = shielded(portable(key, space[key], origin))
     if is_ours:
         space |= code_for(space)
-    drawn = generate_variants({"config": space}, random_state=np.random.default_rng(0))
-    first_few = (trial["config"] for _, trial in itertools.islice(drawn, MAX_VARIANTS_CHECKED))
-    check = _our_config if is_ours else _stock_config
-    return Prepared(experiment, algorithm, space, [check(algorithm, each) for each in first_few])
+        space.setdefault("eval_on_reaching", InMemory(spec.stop))  # searchers refuse its slashes
+    check, rng = _our_config if is_ours else _stock_config, np.random.default_rng(0)
+
+    def draw() -> list[Any]:
+        drawn = generate_variants({"config": space}, random_state=rng)
+        first_few = itertools.islice(drawn, MAX_VARIANTS_CHECKED)
+        return [check(algorithm, trial["config"]) for _, trial in first_few]
+
+    variants = draw()
+    if _has_distribution(space):  # one bad draw would end the sweep half way
+        for _ in range(MAX_VARIANTS_CHECKED // len(variants)):
+            draw()
+    return Prepared(experiment, algorithm, space, variants)
+
+
+def _has_distribution(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_distribution, value.values()))
+    return isinstance(value, Domain)
 
 
 def _algorithm(name: str, base: Path) -> Any:

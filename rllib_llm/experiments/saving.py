@@ -1,6 +1,7 @@
 """Decides when trials save, and turns Ctrl-C and SIGTERM into a save and an orderly end."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -15,11 +16,13 @@ from rllib_llm.experiments.spec import CheckpointSpec
 
 
 class SaveSchedule(tune.Callback):
-    def __init__(self, spec: CheckpointSpec):
+    def __init__(self, spec: CheckpointSpec, time_budget_s: float | None = None):
         self._spec = spec
         self._saved_at: dict[str, float] = {}
         self._safe: set[str] = set()
         """The trials that have saved since the signal."""
+        self._deadline = time.monotonic() + (time_budget_s or math.inf)
+        self._overdue: list[Trial] | None = None
         self._ending = False
         self.signal: int | None = None
 
@@ -58,7 +61,14 @@ class SaveSchedule(tune.Callback):
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         running = {trial.trial_id for trial in trials if trial.status == Trial.RUNNING}
-        if self.signal and running <= self._safe and not self._ending:
+        if self._overdue is None and running and time.monotonic() > self._deadline:
+            # Tune's own time budget would stop them in mid-iteration, without a save.
+            self._overdue = [trial for trial in trials if trial.trial_id in running]
+            for trial in self._overdue:
+                trial.stopping_criterion = {"training_iteration": 0}
+        is_over = bool(self._overdue) and all(trial.is_finished() for trial in self._overdue or ())
+        has_more = not all(trial.is_finished() for trial in trials)
+        if ((self.signal and running <= self._safe) or (is_over and has_more)) and not self._ending:
             self._ending = True
             signal.raise_signal(signal.SIGUSR1)  # Tune's signal to end so that it can resume
 

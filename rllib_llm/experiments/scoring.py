@@ -43,6 +43,8 @@ def score_model(
     own = checkpoint.manifest["model"] if checkpoint else defaults
     values |= {key: own[key] for key in _MODEL_KEYS}
     given = dict(map(parse_assignment, assignments))
+    if checkpoint and not task_file:
+        _check_task_is_whole(checkpoint, given)
     config = _evaluation_config(values, given)
     job = Job(config)
     job.evaluation_rows()  # refuses a task that has none, before the weights load
@@ -56,6 +58,18 @@ def score_model(
     )
     remarks += list(failures)[:1]
     return held_out_metrics(groups, job, config.eval_pass_threshold), remarks
+
+
+def _check_task_is_whole(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    lost = set(checkpoint.manifest["python_only_keys"]) & set(_KEPT) - {"dataset", *given}
+    if "eval_reward" in given or checkpoint.manifest["config"].get("eval_reward"):
+        lost.discard("reward")
+    lost -= {f"eval_{key}" for key in given}
+    if lost:
+        raise ConfigError(
+            f"This run's {', '.join(sorted(lost))} came from Python, and was not saved as text. "
+            "Give --task, or name each with --set KEY=file.py:name."
+        )
 
 
 def _checkpoint_of(model: str) -> Checkpoint | None:

@@ -43,8 +43,8 @@ def make_scheduler(prepared: Prepared) -> Any:
         return None
     _require_metric(prepared, "scheduler")
     options = {"time_attr": "training_iteration", **spec.scheduler}
-    if options.get("type") == "asha" and options["time_attr"] in spec.stop:
-        options.setdefault("max_t", spec.stop[options["time_attr"]])  # Tune's own is 100
+    if options.get("type") == "asha":  # Tune's own max_t would end every trial at 100
+        options.setdefault("max_t", spec.stop.get(options["time_attr"], 10**15))
     if uses_pbt(prepared):
         options.setdefault("perturbation_interval", 10)
         mutations = with_spaces("hyperparam_mutations", options.get("hyperparam_mutations") or {})

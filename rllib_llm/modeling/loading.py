@@ -35,6 +35,8 @@ def load_policy(spec: ModelSpec, *, trainable: bool = True) -> Policy:
             parameter.data = parameter.data.bfloat16()
     if spec.uses_lora:
         add_lora(model, spec)
+    if separable:
+        _freeze_what_text_never_reaches(model)
     use_onednn(model)
     if spec.activation_checkpointing and trainable:
         for layer in decoder_layers(model):
@@ -87,6 +89,13 @@ def lora_config(spec: ModelSpec) -> Any:
         lora_alpha=spec.lora_alpha or 2 * spec.lora_rank,
         target_modules=targets if isinstance(targets, str) else list(targets),
     )
+
+
+def _freeze_what_text_never_reaches(model: Any) -> None:
+    """Such as a vision tower, for whose gradients DDP would wait."""
+    used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    for parameter in set(model.parameters()) - used:
+        parameter.requires_grad_(False)
 
 
 def decoder_layers(model: Any) -> list[torch.nn.Module]:

@@ -48,9 +48,10 @@ class Policy(nn.Module):
         """All that a checkpoint or a sampler needs on top of the spec. Tied weights appear once."""
         return {name: p for name, p in self.named_parameters() if p.requires_grad}
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, keep_copies: bool = False) -> torch.autocast:
+        """`keep_copies` casts each weight once, and holds a whole bf16 model until the end."""
         enabled = self.spec.precision == "bf16"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=keep_copies)
 
     def pack(self, sequences: Sequence[TokenSequence]) -> PackedBatch:
         return pack(sequences, self.device, self.uses_tree)

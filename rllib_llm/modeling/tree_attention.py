@@ -68,8 +68,9 @@ class TreeAttention:
             return scaled_dot_product_attention(
                 query[None], key[None], value[None], attn_mask=visible, scale=options.scale
             )[0]
-        scores = options.cap(query @ key.mT * options.scale).masked_fill(~visible, -torch.inf)
-        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+        with torch.autocast(query.device.type, enabled=False):
+            scores = options.cap(query.float() @ key.float().mT * options.scale)
+        return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
 
 
 class _BlockwiseAttention(torch.autograd.Function):

@@ -25,11 +25,11 @@ class MetricsLog:
         else:  # object stores cannot append
             self._replace(self._read() + line)
 
-    def rewind(self, steps: int) -> None:
-        """For a resume: drops the lines past that optimiser step, and a half-written one."""
+    def rewind(self, episodes: int) -> None:
+        """For a resume: drops the lines past that many episodes, and a half-written one."""
         content = self._read()
         lines = content.splitlines(keepends=True)
-        kept = b"".join(line for line in lines if _step_of(line) <= steps)
+        kept = b"".join(line for line in lines if _episodes_of(line) <= episodes)
         if kept != content:
             self._replace(kept)
 
@@ -75,9 +75,9 @@ def _is_finite(value: Any) -> bool:
     return value is not None and math.isfinite(value)
 
 
-def _step_of(line: bytes) -> float:
+def _episodes_of(line: bytes) -> float:
     """Infinite for a line that was not written to its end."""
     try:
-        return float(json.loads(line)["steps"]) if line.endswith(b"\n") else math.inf
+        return float(json.loads(line)["episodes"]) if line.endswith(b"\n") else math.inf
     except (ValueError, KeyError, TypeError):
         return math.inf

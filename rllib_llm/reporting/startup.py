@@ -35,6 +35,9 @@ def init(verbosity: int | None = None, **ray_init_kwargs: Any) -> None:
 
     import ray
 
+    from rllib_llm.reporting.tune_internals import register_algorithms
+
+    register_algorithms()
     quiet(verbosity)  # again, because the import has put Ray's own warning filters first
     if ray.is_initialized():
         return

@@ -18,7 +18,7 @@ def failures(trial: Trial) -> list[str]:
     """The tracebacks of this trial's failures so far. `trial.get_error()` lags behind them."""
     try:
         text = Path(trial.error_file or "").read_text(errors="replace")
-    except OSError:
+    except (OSError, RuntimeError):  # a trial that never started has no folder
         return []
     return [_COLOUR.sub("", part).strip() for part in _FAILURE_HEADING.split(text)[1:]]
 

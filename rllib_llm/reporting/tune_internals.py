@@ -1,6 +1,7 @@
 """Every use of Tune's private interfaces."""
 
 import inspect
+import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow.fs
 from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.experimental.output import ProgressReporter
+from ray.tune.registry import TRAINABLE_CLASS, _global_registry
 from ray.tune.result import DEFAULT_METRIC
 from ray.tune.utils.log import set_verbosity
 
@@ -43,6 +45,21 @@ def take_over_console() -> Objective:
     mode = run.get("mode") or getattr(scheduler, "_mode", None)
     # A scheduler without a metric fills in Tune's placeholder.
     return Objective(metric if isinstance(metric, str) and metric != DEFAULT_METRIC else None, mode)
+
+
+def register_algorithms() -> None:
+    """Makes their names known to Tune. The slow import waits until one is used."""
+    for name in ("GRPO", "DAPO", "TextPPO"):
+        if not _global_registry.contains(TRAINABLE_CLASS, name):
+            _global_registry.register(TRAINABLE_CLASS, name, _ImportedWhenUnpickled(name))
+
+
+@dataclass(frozen=True)
+class _ImportedWhenUnpickled:
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"rllib_llm:{self.name}",)
 
 
 def trial_location(trial: Trial, child: str = "") -> str:

@@ -51,10 +51,17 @@ class Cohort:
         self._distances = self._on_device(distances)
         index = self._on_device(gather)
         self._contexts = [
-            [held[:, index].transpose(0, 1).contiguous() for held in layer]
-            for layer in (cache.layers if gather.size else [])
+            [
+                held.transpose(0, 1).contiguous()
+                for held in (keys[:, index].float(), values[:, index])
+            ]
+            for keys, values in (cache.layers if gather.size else [])
         ]  # each [lines, heads, context, head size]
         self._replies: list[list[Tensor]] = []  # each [lines, heads, seats, reply, head size]
+
+    @property
+    def num_context_tokens(self) -> int:
+        return self._distances.numel()
 
     def begin_step(self) -> tuple[Ids, Ids, Ids]:
         """Token ids and positions of the distinct inputs, and each request's row among them."""
@@ -73,6 +80,13 @@ class Cohort:
         return last[leaders], np.array(positions), rows
 
     def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        # Scores can be in the hundreds, where bf16 is off by 1. Fused kernels also use fp32.
+        with torch.autocast(self._device.type, enabled=False):
+            return self._attend(layer, query.float(), key.float(), value, options)
+
+    def _attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         (lines, width), heads, length = self._shape, len(key), self._reply_length
@@ -102,7 +116,7 @@ class Cohort:
                 cache.extend(
                     np.concatenate([request.context, np.array(request.token_ids[:-1], np.int64)]),
                     [
-                        [held[line, :, column, : self._reply_length] for held in layer]
+                        [t[line, :, column, : self._reply_length].to(layer[1].dtype) for t in layer]
                         for layer in self._replies
                     ],
                 )

@@ -31,7 +31,7 @@ class Conversation:
 
     def open(self, opening: Opening, contexts: dict[str, Context]) -> Request:
         """`contexts` is shared within a group, whose prompt is then tokenised once."""
-        self._tools = opening.tools
+        self._tools, self.episode.has_tools = opening.tools, bool(opening.tools)
         self.episode.messages = self._chat.with_system_prompt(opening.messages)
         self.episode.num_prompt_messages = len(self.episode.messages)
         text = self.episode.prompt_text = self._chat.render(self.episode.messages, self._tools)

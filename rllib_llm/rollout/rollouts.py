@@ -12,11 +12,12 @@ import gymnasium
 
 from rllib_llm.envs.session import EnvSession
 from rllib_llm.errors import EnvError, UserError
-from rllib_llm.rewards.grader import Grader, Submission
+from rllib_llm.rewards.grader import Grader
 from rllib_llm.rollout.chat import ChatFormat, Context
 from rllib_llm.rollout.conversation import Conversation, Limits
 from rllib_llm.rollout.engine import Engine, Request, Sampling
 from rllib_llm.rollout.env_calls import EnvThread, PendingCalls
+from rllib_llm.rollout.judging import score_env_failures, submission_of
 from rllib_llm.trajectory import Episode, Grade, Group, Row
 
 
@@ -39,6 +40,7 @@ class Task:
     env_is_instant: bool = False
     """Whether to call the environment directly, with no thread and no time limit."""
     env_timeout_s: float | None = None
+    on_error: float | str = "lowest"
     max_observation_chars: int = 10_000
     max_concurrent_episodes: int = 1024
 
@@ -94,6 +96,8 @@ class Rollout:
         for episodes, grading in self._gradings:
             for episode, grade in zip(episodes, grading.result(), strict=True):
                 episode.grade = grade
+        for group in groups:
+            score_env_failures(group, self._task.on_error)
         return groups
 
     def _start(self, request: GroupRequest) -> Group:
@@ -170,16 +174,5 @@ class Rollout:
         episodes = [episode for episode in group.episodes if episode.env_error is None]
         if grader is None or not episodes:
             return
-        submissions = [
-            Submission(
-                group.row,
-                prompt=episode.messages[: episode.num_prompt_messages],
-                completion=episode.messages[episode.num_prompt_messages :],
-                completion_ids=[
-                    token for s in episode.sequences for token in s.token_ids[s.loss_mask].tolist()
-                ],
-                iteration=self._weight_version,
-            )
-            for episode in episodes
-        ]
+        submissions = [submission_of(group.row, episode) for episode in episodes]
         self._gradings.append((episodes, grader.submit(submissions)))

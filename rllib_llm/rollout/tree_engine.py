@@ -46,8 +46,7 @@ class TreeEngine:
     def session(self, sampling: Sampling) -> Iterator[None]:
         self._sampling = sampling
         try:
-            # One autocast around the whole session casts each weight once, not once per token.
-            with torch.no_grad(), self._policy.autocast():
+            with torch.no_grad(), self._policy.autocast(keep_copies=True):
                 yield
         finally:
             self._clear()
@@ -88,13 +87,15 @@ class TreeEngine:
         if running and seats < min(len(self._waiting), self._max_sequences // 4):
             return []
         room = self._max_cached_tokens - sum(r.max_tokens for r in running)
-        room -= sum({r.context.tobytes(): len(r.context) for r in running}.values())
+        room -= sum(cohort.num_context_tokens for cohort in self._cohorts)
         samples: dict[bytes, list[Request]] = {}
+        longest = 0
         while self._waiting and seats:
             request = self._waiting[0]
             context = request.context.tobytes()
-            room -= request.max_tokens + (0 if context in samples else len(request.context))
-            if room < 0 and (samples or running):
+            room -= request.max_tokens
+            longest = max(longest, len(request.context))  # a cohort pads its contexts to this
+            if room < longest * (len(samples) + (context not in samples)) and (samples or running):
                 break
             samples.setdefault(context, []).append(self._waiting.popleft())
             seats -= 1
@@ -135,7 +136,7 @@ def _tokens_that_fit(policy: Policy) -> int:
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
     key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    item_size = 2 if policy.spec.precision == "bf16" else 4
+    item_size = 3 if policy.spec.precision == "bf16" else 4  # keys are always in fp32
     budget = CPU_CACHE_BYTES
     if policy.device.type == "cuda":
         budget = int(torch.cuda.get_device_properties(policy.device).total_memory * GPU_CACHE_SHARE)

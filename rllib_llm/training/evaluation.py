@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from rllib_llm.training.metrics import Metrics, episodes_of, key_part, mean, ratio, reward_metrics
-from rllib_llm.trajectory import Group
+from rllib_llm.trajectory import Episode, Group
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
@@ -37,14 +37,15 @@ def evaluation_metrics(
 ) -> Metrics:
     episodes = episodes_of(groups)
     size = len(groups[0].episodes)
-    scored = [(group, scores) for group in groups if (scores := _scores(group))]
+    floor = min([0.0, *(e.task_score for e in episodes if e.task_score is not None)])
+    scored = [(group, scores) for group in groups if (scores := _scores(group, floor))]
     low, high = confidence_interval([mean(scores) for _, scores in scored])
     metrics = {
         "score/mean": mean(mean(scores) for _, scores in scored),
         "score/ci_low": low,
         "score/ci_high": high,
         "num_episodes": len(episodes),
-        "num_failures": sum(bool(e.env_error or (e.grade and e.grade.error)) for e in episodes),
+        "num_failures": sum(map(_has_failed, episodes)),
         "response_length/mean": mean(episode.response_length for episode in episodes),
         "response_length/clip_ratio": ratio(
             sum(episode.finish_reason == "length" for episode in episodes), len(episodes)
@@ -59,5 +60,11 @@ def evaluation_metrics(
     return metrics | reward_metrics(episodes, reward_names)
 
 
-def _scores(group: Group) -> list[float]:
-    return [score for episode in group.episodes if (score := episode.task_score) is not None]
+def _scores(group: Group, floor: float) -> list[float]:
+    """Leaving a failed episode out would flatter a model that makes the hard ones fail."""
+    judged = (e for e in group.episodes if e.task_score is not None or _has_failed(e))
+    return [floor if episode.task_score is None else episode.task_score for episode in judged]
+
+
+def _has_failed(episode: Episode) -> bool:
+    return bool(episode.env_error or (episode.grade and episode.grade.error))

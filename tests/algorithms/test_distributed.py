@@ -131,6 +131,14 @@ def test_a_runner_that_hangs_is_replaced_within_the_iteration(tiny_model):
     assert (result["rollout/runners_replaced"], result["num_episodes_lifetime"]) == (1, 32)
 
 
+def test_a_runner_whose_engine_breaks_is_replaced_within_the_iteration(tiny_model):
+    with running(tiny_model, num_env_runners=1) as algorithm:
+        algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: setattr(runner, "_engine", "broken"), local_env_runner=False
+        )
+        assert algorithm.train()["rollout/runners_replaced"] == 1
+
+
 def test_overlap_keeps_its_bound_and_learns(tiny_model):
     with running(tiny_model, num_env_runners=1, max_staleness=2, lr=5e-3) as algorithm:
         results = train(algorithm, 30)

@@ -160,3 +160,14 @@ def test_rllibs_callbacks_are_called(tiny_model):
     with running(tiny_model, **settings, **callbacks) as algorithm:
         assert algorithm.train()["mine"] == 1
     assert len(seen) == 2
+
+
+def test_the_iteration_that_meets_the_stop_is_evaluated(tiny_model):
+    settings = {"eval_dataset": ROWS, "eval_on_reaching": {"epochs": 1}}
+    with running(tiny_model, **settings) as algorithm:
+        assert [r["evaluation/iteration"] for r in train(algorithm, 3)] == [0, 0, 3]
+    with (
+        running(tiny_model, eval_on_reaching={"training_iterations": 3}) as algorithm,
+        pytest.raises(ValueError, match="Did you mean 'training_iteration'"),
+    ):
+        algorithm.train()

@@ -5,9 +5,12 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from ray import tune
 
+from rllib_llm.cli.main import main
+from rllib_llm.envs import TextEnv
 from rllib_llm.errors import RewardError
-from tests.algorithms.helpers import rollouts_in, running, train
+from tests.algorithms.helpers import ROWS, rollouts_in, running, train
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -54,3 +57,28 @@ def test_a_grader_that_breaks_stops_the_run_with_a_checkpoint(tiny_model):
         folder = str(error.value).partition("saved in ")[2].partition(". The first")[0]
         algorithm.restore_from_path(folder)
         assert algorithm.iteration == 2
+
+
+def test_an_env_by_its_registered_name_and_eval_refuses_a_task_that_it_cannot_rebuild(
+    tiny_model, tmp_path, capsys
+):
+    class Pays(TextEnv):
+        def __init__(self, config):
+            self.pay = config["pay"]
+
+        def step(self, action):
+            return "", self.pay, True, False, {}
+
+    tune.register_env("pays", Pays)
+    for env in ("pays", Pays):
+        with running(tiny_model, env=env, env_config={"pay": 5}, reward=None) as algorithm:
+            assert algorithm.train()["critic/score/mean"] == 5
+            algorithm.save_to_path(tmp_path)
+    assert main(["eval", str(tmp_path)]) == 2
+    assert "env came from Python" in capsys.readouterr().err
+
+
+def test_eval_reward_also_replaces_the_reward_of_a_mixs_part(tiny_model):
+    mix = {"mix": [{"dataset": ROWS, "reward": "exact_match"}]}
+    with running(tiny_model, eval_dataset=mix, eval_reward="json_schema") as algorithm:
+        assert "evaluation/reward/json_schema/mean" in algorithm.evaluate()

@@ -12,7 +12,9 @@ from rllib_llm.cli.main import main
 from rllib_llm.experiments.files import load_experiments
 from rllib_llm.experiments.folders import experiment_folder
 from rllib_llm.experiments.prepared import prepare
+from rllib_llm.experiments.tuning import make_scheduler
 from rllib_llm.experiments.yaml_text import parse_yaml
+from rllib_llm.user_code import load_object
 
 
 @pytest.fixture(autouse=True)
@@ -163,3 +165,39 @@ def test_check_finds_a_reward_that_raises(experiment, capsys, tmp_path):
     assert main(["check", experiment({"reward": "bad.py:f"})]) == 1
     output = capsys.readouterr().out
     assert "20 of 20 gradings failed" in output and "KeyError" in output and "\x1b" not in output
+
+
+def test_a_bad_value_that_a_sweep_might_draw_is_refused(experiment, capsys):
+    file = experiment({"generations_per_prompt": {"choice": [1, 4]}}, num_samples=4)
+    assert "needs two" in error_of(capsys, "train", file)
+
+
+def test_asha_does_not_end_trials_at_tunes_own_limit(experiment):
+    file = experiment(stop={"epochs": 2}, scheduler={"type": "asha"})
+    assert make_scheduler(prepare(*load_experiments(file)))._max_t > 10**9
+
+
+def test_check_steps_the_env(experiment, tmp_path, capsys):
+    (tmp_path / "task" / "old.py").write_text(
+        "from rllib_llm.envs import TextEnv\n"
+        "class Old(TextEnv):\n    def step(self, action): return '', 1, True, {}"
+    )
+    assert main(["check", experiment({"env": "old.py:Old"})]) == 1
+    assert re.search("problem .*step", capsys.readouterr().out)
+
+
+def test_two_tasks_may_each_have_a_helper_of_one_name(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "own_helper.py").write_text(f"NAME = '{name}'")
+        (tmp_path / name / "task.py").write_text("from own_helper import NAME")
+        assert load_object(f"{tmp_path}/{name}/task.py:NAME") == name
+
+
+def test_after_init_tune_knows_the_names_and_torch_is_not_yet_loaded():
+    script = (
+        "import sys, ray, rllib_llm; ray.init = lambda **_: None; rllib_llm.init();"
+        "assert 'torch' not in sys.modules;"
+        "assert ray.tune.registry.get_trainable_cls('DAPO') is rllib_llm.DAPO"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -84,7 +84,7 @@ def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_pat
             "lr": {"loguniform": [1e-4, 1e-2]},
             "reward": {"name": "task.py:share", "label": "../x's (%)"},  # MLflow takes few signs
         },
-        stop={"num_tokens_lifetime": 1000},
+        stop={"num_tokens_lifetime": 1000, "evaluation/score/mean": 9},
         num_samples=2,
         search_alg={"type": "optuna"},
         loggers={

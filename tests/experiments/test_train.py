@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import socket
+from pathlib import Path
 
 import psutil
 import pyarrow.fs
@@ -184,3 +185,21 @@ def test_a_run_on_s3_resumes_after_its_local_files_are_gone(experiment, undistur
     finally:
         server.stop()
     assert_same_run(copy / path / "tiny" / "trial_00000", undisturbed)
+
+
+def test_a_time_budget_ends_with_a_checkpoint_and_users_code_keeps_its_directory(
+    experiment, tmp_path
+):
+    (tmp_path / "task" / "here.py").write_text(
+        "import os\ndef f(completions, **_): return [os.path.exists('Makefile')] * 8"
+    )
+    file = experiment({"reward": "here.py:f"}, stop={}, time_budget_s=0.01)
+    assert main(["train", file, "--output", str(tmp_path)]) == 0
+    [result] = lines_of(tmp_path / "tiny/trial_00000/result.json")
+    assert result["critic/score/mean"] == Path("Makefile").exists()
+    assert (tmp_path / "tiny/trial_00000/checkpoint_000001/checkpoint.json").exists()
+
+
+def test_a_misspelt_metric_to_rank_by_is_named(experiment, tmp_path, capsys):
+    assert main(["train", experiment(metric="evaluation/score"), "--output", str(tmp_path)]) == 2
+    assert "Did you mean 'evaluation/score/" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from rllib_llm.modeling import logprobs as logprobs_module
 from rllib_llm.modeling import tree_attention
@@ -84,3 +85,19 @@ def test_bf16_computes_under_autocast_over_fp32_weights(tiny_model):
     gap = (logprobs - plain_outputs(stock_model(tiny_model), sequences)[0]).abs().max()
     assert 1e-4 < gap < 0.05
     assert {weight.dtype for weight in policy.parameters()} == {logprobs.dtype} == {torch.float32}
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_every_trained_weight_of_a_model_with_a_vision_tower_gets_a_gradient(tmp_path, rank):
+    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    size |= {"num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=size | {"vocab_size": 64, "num_key_value_heads": 2, "head_dim": 8},
+        vision_config=size | {"image_size": 16, "patch_size": 8},
+        mm_tokens_per_image=4,
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    policy = load_policy(ModelSpec(str(tmp_path), lora_rank=rank))
+    policy(policy.pack(branching_sequences()), 1.0).logprobs.sum().backward()
+    assert any("vision" in name for name, _ in policy.named_parameters())
+    assert [name for name, w in policy.trainable_weights().items() if w.grad is None] == []

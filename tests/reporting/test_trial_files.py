@@ -51,7 +51,7 @@ def test_what_is_not_available_is_null(log, tmp_path):
     assert nulls == ["loss", "grad_norm", "update_s", "dataloading_s"]
 
 
-@pytest.mark.parametrize(("resumed_at", "steps"), [(4, [2, 4, 8]), (6, [2, 4, 6, 8]), (0, [8])])
+@pytest.mark.parametrize(("resumed_at", "steps"), [(128, [2, 4, 8]), (192, [2, 4, 6, 8]), (0, [8])])
 def test_a_resume_drops_later_and_half_written_lines(log, tmp_path, resumed_at, steps):
     log.rewind(0)
     for iteration in (1, 2, 3):

@@ -159,3 +159,25 @@ def test_logits_that_are_not_finite_are_an_error():
     logits, generator = torch.full((1, 5), torch.nan), np.random.default_rng(0)
     with pytest.raises(ModelError, match="not finite"):
         sample_tokens(logits, torch.tensor([0]), [generator], Sampling())
+
+
+def test_one_long_prompt_among_short_ones_keeps_the_cache_within_its_budget(policy):
+    contexts = [[4] * 200, *([5 + n, 6, 7] for n in range(30))]
+    engine, requests = TreeEngine(policy, max_cached_tokens=600), requests_for(contexts, 1, 4)
+    with engine.session(Sampling()):
+        for request in requests:
+            engine.submit(request)
+        while not all(request.finished for request in requests):
+            engine.step()
+            assert sum(cohort.num_context_tokens for cohort in engine._cohorts) <= 600
+
+
+def test_in_bf16_large_attention_scores_do_not_part_sampler_from_learner(tmp_path):
+    policy = load_policy(ModelSpec(save_tiny_model(tmp_path, "qwen2"), precision="bf16"))
+    for name, weight in policy.named_parameters():
+        if name.endswith(("q_proj.bias", "k_proj.bias")):
+            weight.data.view(-1, 4)[:, -1] = 20  # the pair that rotates least
+    requests = generate(TreeEngine(policy), requests_for(may_continue=True))
+    learner = policy(policy.pack([sequence_of(r.context, r.token_ids) for r in requests]), 1.0)
+    sampler = torch.tensor([value for request in requests for value in request.logprobs])
+    assert (learner.logprobs - sampler).abs().mean() < 0.02

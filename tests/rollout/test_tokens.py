@@ -6,10 +6,11 @@ import pytest
 import transformers
 from tokenizers import processors
 
-from rllib_llm.envs import TextEnv
+from rllib_llm.envs import TextEnv, ToolEnv
 from rllib_llm.rollout.conversation import Limits
+from rllib_llm.rollout.judging import submission_of
 from tests.rollout.helpers import ScriptedEngine, play
-from tests.tiny import CHAT_TEMPLATE, save_tiny_model, tiny_tokenizer
+from tests.tiny import ALPHABET, CHAT_TEMPLATE, save_tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 BOS, END, START = TOKENIZER.convert_tokens_to_ids(["<|bos|>", "<|end|>", "<|start|>"])
@@ -162,3 +163,33 @@ def test_an_env_that_fails_or_hangs_loses_only_its_episode_and_is_closed(tiny_mo
     assert (episode.finish_reason, episode.score) == (fault, None)
     assert ("no such thing" if fault == "error" else "env_timeout_s") in episode.env_error
     assert closed.wait(30)
+
+
+@pytest.mark.parametrize(("on_error", "score"), [("lowest", -2), (-5, -5), ("drop", None)])
+def test_a_reply_does_not_gain_by_crashing_its_env(tiny_model, on_error, score):
+    class Numbers(TextEnv):
+        def step(self, action):
+            return "", -int(action), True, False, {}
+
+    engine = ScriptedEngine(*([*tiny_tokenizer().encode(text), END] for text in "2x"))
+    options = {"size": 2, "on_error": on_error, "env_is_instant": True}
+    episodes = play(tiny_model, engine, Numbers, **options)
+    assert [episode.score for episode in episodes] == [-2, score]
+    assert [len(episode.turn_rewards) for episode in episodes] == [1, 1]
+
+
+def test_a_tools_answer_is_read_but_not_trained_on_and_the_grader_sees_the_call(tmp_path):
+    def double(n: int) -> int:
+        return 2 * n
+
+    tokenizer = tiny_tokenizer(alphabet=ALPHABET + '{}"<>/_')
+    call = '<tool_call>{"name": "double", "arguments": {"n": 21}}</tool_call>'
+    engine = ScriptedEngine(*([*tokenizer.encode(text), END] for text in (call, "done")))
+    model, limits = save_tiny_model(tmp_path, tokenizer=tokenizer), Limits(100, 99, 300, 4)
+    [episode] = play(model, engine, lambda: ToolEnv([double]), limits=limits)
+    [sequence] = episode.sequences
+    assert tokenizer.decode(sequence.token_ids[sequence.loss_mask]) == f"{call}<|end|>done<|end|>"
+    read = tokenizer.decode(sequence.token_ids[~sequence.loss_mask])
+    assert "double;" in read and "<|start|>t\n42<|end|>" in read
+    [shown] = submission_of(None, episode).completion[0]["tool_calls"]
+    assert shown["function"] == {"name": "double", "arguments": {"n": 21}}

@@ -130,3 +130,11 @@ def test_the_schedule_gives_the_rates_of_a_public_training_log(step, logged):
 def test_the_rate_stays_without_a_decay_and_follows_an_rllib_schedule():
     assert [learning_rate(step, 3.0, warmup_steps=2) for step in (0, 1, 2, 99)] == [1, 2, 3, 3]
     assert [peak_rate([[0, 1.0], [10, 0.0]], steps) for steps in (0, 5, 20)] == [1, 0.5, 0]
+
+
+def test_failed_episodes_lower_the_held_out_score_and_unjudged_ones_do_not():
+    groups = [group_of([score], group_id=n) for n, score in enumerate([1.0, 1.0, None, None])]
+    groups[1].episodes[0].finish_reason, groups[1].episodes[0].env_error = "timeout", "too slow"
+    groups[2].episodes[0].grade.error = "the grader raised"
+    measured = evaluation_metrics(groups, 1.0, [], [])
+    assert measured["score/mean"] == measured["pass_at_1"] == pytest.approx(1 / 3)

@@ -75,4 +75,8 @@ def _points(run: Run, column: Column) -> tuple[Series, Series]:
     if x is None:
         x = np.arange(1.0, run.num_points + 1)
     finite = np.isfinite(x) & (np.abs(y) < 1e300)  # matplotlib overflows beyond
+    taken_at = run.curve(Column("", "evaluation/iteration"))
+    if taken_at is not None and column.keys[0].startswith("evaluation/"):
+        # Between evaluations a result only repeats the last one.
+        x, finite = taken_at, finite & (np.diff(taken_at, prepend=-1) > 0)
     return x[finite], y[finite]

@@ -1,0 +1,96 @@
+"""What single features gain or cost, with SmolLM2-135M: python benchmarks/features.py [NAME...]"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from measure import keep_ray_local, run
+from workloads import MODEL, rows_of
+
+HERE = Path(__file__).parent
+ITERATIONS = 4
+SHORT = {
+    "model_id": MODEL,
+    "precision": "fp32",
+    "dataset": rows_of("short", None),
+    "reward": f"{HERE}/workloads.py:never_ties",
+    "max_response_tokens": 16,
+    "num_unique_prompts_per_iter": 8,
+    "export_at_end": False,
+}
+
+
+def child(under_tune=False, iterations=ITERATIONS, **settings):
+    from ray import tune
+
+    import rllib_llm
+
+    def note(result):
+        line = {"at": time.perf_counter(), "working": result["perf/time_per_step"]}
+        print(json.dumps(line), flush=True)
+
+    class Clock(tune.Callback):
+        def on_trial_result(self, result, **_):
+            note(result)
+
+    config = rllib_llm.GRPOConfig().update_from_dict(SHORT | settings)
+    if under_tune:
+        rllib_llm.init()
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"storage_path": folder, "stop": {"training_iteration": iterations}}
+            callbacks = [Clock(), rllib_llm.CuratedReporter(1)]
+            tune.run(rllib_llm.GRPO, config=config, callbacks=callbacks, verbose=0, **options)
+    else:
+        algorithm = config.build_algo()
+        for _ in range(iterations):
+            note(algorithm.train())
+        algorithm.stop()
+
+
+def measure(**settings):
+    """Seconds per iteration after the first, and the share outside sampling and the update."""
+    first, *rest = run(sys.executable, __file__, json.dumps(settings)).lines
+    seconds = (rest[-1]["at"] - first["at"]) / len(rest)
+    return seconds, 1 - statistics.fmean(line["working"] for line in rest) / seconds
+
+
+def overhead():
+    for name, under_tune in (("train()", False), ("under Tune", True)):
+        print(
+            "{}: {:.1f} s, of which overhead {:.2%}".format(name, *measure(under_tune=under_tune))
+        )
+
+
+def tied_groups():
+    print(
+        "half the groups tie: {:.1f} s".format(measure(reward=f"{HERE}/workloads.py:ties_half")[0])
+    )
+
+
+def four_turns():
+    settings = {
+        "env": f"{HERE}/envs.py:FourQuestions",
+        "dataset": None,
+        "reward": None,
+        "max_turns": 4,
+        "max_response_tokens": 32,
+        "stop_strings": ["."],
+        "num_unique_prompts_per_iter": 2,
+        "iterations": 2,
+    }
+    tree, plain = (measure(prefix_tree=on, **settings)[0] for on in (True, False))
+    print(f"tree {tree:.1f} s, plain {plain:.1f} s: {plain / tree:.1f} times as fast")
+
+
+if __name__ == "__main__":
+    keep_ray_local()
+    if sys.argv[-1].startswith("{"):
+        child(**json.loads(sys.argv[-1]))
+        sys.exit()
+    by_name = {benchmark.__name__: benchmark for benchmark in (overhead, tied_groups, four_turns)}
+    for name in sys.argv[1:] or by_name:
+        print(name, flush=True)
+        by_name[name]()

@@ -1,0 +1,43 @@
+"""What a grader is shown of an episode, and what becomes of one whose environment failed."""
+
+from rllib_llm.envs.tool_calls import parse_tool_calls
+from rllib_llm.errors import EnvError
+from rllib_llm.rewards.grader import Submission
+from rllib_llm.trajectory import Episode, Group, Message, Row
+
+
+def submission_of(row: Row, episode: Episode) -> Submission:
+    completion = episode.messages[episode.num_prompt_messages :]
+    return Submission(
+        row,
+        prompt=episode.messages[: episode.num_prompt_messages],
+        completion=list(map(_with_tool_calls, completion)) if episode.has_tools else completion,
+        completion_ids=[t for s in episode.sequences for t in s.token_ids[s.loss_mask].tolist()],
+        iteration=episode.weight_version,
+    )
+
+
+def score_env_failures(group: Group, on_error: float | str) -> None:
+    """As for a failed grading, so that a reply does not gain by crashing or hanging its env."""
+    others = [e.task_score for e in group.episodes if e.task_score is not None]
+    for episode in group.episodes:
+        if episode.env_error is None:
+            continue
+        if on_error == "raise":
+            raise EnvError(f"The env failed on {group.row.location}:\n{episode.env_error}")
+        episode.turn_rewards += [0.0] * (len(episode.turn_lengths) - len(episode.turn_rewards))
+        if not isinstance(on_error, str):
+            episode.failure_score = float(on_error)
+        elif on_error == "lowest" and others:
+            episode.failure_score = min(0.0, *others, sum(episode.turn_rewards))
+
+
+def _with_tool_calls(message: Message) -> Message:
+    """In the form that TRL's reward functions read. The text stays in `content` as well."""
+    found = parse_tool_calls(message["content"]) if message["role"] == "assistant" else []
+    calls = [
+        {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in found
+        if call.problem is None
+    ]
+    return message | {"tool_calls": calls} if calls else message
