@@ -1,7 +1,7 @@
 # GRPO with its defaults, on the quickstart's task.
 grpo:
   run: GRPO
-  stop: {training_iteration: 16}
+  stop: {training_iteration: 15}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
     evaluation/score/mean: 0.8
@@ -13,9 +13,8 @@ grpo:
     eval_dataset: ../../tune_configs/extraction.py:held_out_rows
     reward: ../../tune_configs/extraction.py:answer_share
     eval_reward: exact_match
-    evaluation_interval: 16
-    eval_num_prompts: 40
+    evaluation_interval: 15
     export_at_end: false
-    max_response_tokens: 12
-    num_unique_prompts_per_iter: 4
-    lr: 3e-5
+    max_response_tokens: 16
+    num_unique_prompts_per_iter: 8
+    lr: 2e-5

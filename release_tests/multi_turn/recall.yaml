@@ -1,7 +1,7 @@
 # Two turns, of which the second needs the first one's observation.
 multi-turn:
   run: GRPO
-  stop: {training_iteration: 16}
+  stop: {training_iteration: 20}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
     evaluation/score/mean: 0.8
@@ -13,9 +13,9 @@ multi-turn:
     eval_dataset: ../../tune_configs/extraction.py:held_out_rows
     env: ../../tune_configs/recall.py:Recall
     max_turns: 2
-    evaluation_interval: 16
+    evaluation_interval: 20
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
     num_unique_prompts_per_iter: 4
-    lr: 3e-5
+    lr: 2e-5

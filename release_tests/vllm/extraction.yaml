@@ -1,7 +1,7 @@
 # Sampling through vLLM, which must be installed.
 vllm:
   run: GRPO
-  stop: {training_iteration: 16}
+  stop: {training_iteration: 20}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
     evaluation/score/mean: 0.8
@@ -13,11 +13,11 @@ vllm:
     eval_dataset: ../../tune_configs/extraction.py:held_out_rows
     reward: ../../tune_configs/extraction.py:answer_share
     eval_reward: exact_match
-    evaluation_interval: 16
+    evaluation_interval: 20
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
     num_unique_prompts_per_iter: 4
-    lr: 3e-5
+    lr: 2e-5
     engine: vllm
     precision: fp32

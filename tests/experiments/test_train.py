@@ -191,12 +191,12 @@ def test_a_time_budget_ends_with_a_checkpoint_and_users_code_keeps_its_directory
     experiment, tmp_path
 ):
     (tmp_path / "task" / "here.py").write_text(
-        "import os\ndef f(completions, **_): return [os.path.exists('Makefile')] * 8"
+        "import os\ndef f(completions, **_): return [os.path.isdir('docs') for _ in completions]"
     )
     file = experiment({"reward": "here.py:f"}, stop={}, time_budget_s=0.01)
     assert main(["train", file, "--output", str(tmp_path)]) == 0
     [result] = lines_of(tmp_path / "tiny/trial_00000/result.json")
-    assert result["critic/score/mean"] == Path("Makefile").exists()
+    assert result["critic/score/mean"] == Path("docs").is_dir()
     assert (tmp_path / "tiny/trial_00000/checkpoint_000001/checkpoint.json").exists()
 
 
