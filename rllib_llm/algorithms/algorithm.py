@@ -117,7 +117,8 @@ class TextAlgorithm(Lifecycle):
             "teacher_logprobs": config.teacher_model_id,
         }
         if names := [name for name, needed in passes.items() if needed]:
-            self._learners.annotate(batch.samples, names, config.temperature, recipe.token_budget)
+            budget = recipe.token_budget(batch.longest)
+            self._learners.annotate(batch.samples, names, config.temperature, budget)
         batch.compute_advantages(
             recipe.estimator,
             gamma=config.gamma,
@@ -140,10 +141,9 @@ class TextAlgorithm(Lifecycle):
             recipe.step_settings(totals.optimizer_steps + number, totals.turns)
             for number in range(len(batches) * config.num_epochs)
         ]
+        budget = recipe.token_budget(batch.longest)
         requests = [
-            UpdateRequest(
-                own, steps, recipe.objective, recipe.token_budget, recipe.sampler_is_exact
-            )
+            UpdateRequest(own, steps, recipe.objective, budget, recipe.sampler_is_exact)
             for own in plan.batches
         ]
         requests[0].witnesses = plan.witnesses

@@ -36,7 +36,8 @@ def estimate_footprint(config: Any, job: Job) -> Footprint:
     item = 2 if recipe.precision == "bf16" else 4
     shards = config.num_learners if config.sharding == "fsdp" else 1
 
-    tokens = max(recipe.token_budget, _longest_sequence(job))
+    longest = _longest_sequence(job)
+    tokens = max(recipe.token_budget(longest), longest)
     hidden, layers = shape.hidden_size, shape.num_hidden_layers
     inner = getattr(shape, "intermediate_size", None) or 4 * hidden
     # Two norms and the residual stream stay in fp32; attention and the MLP follow the precision.

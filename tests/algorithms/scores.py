@@ -8,3 +8,10 @@ def share_of_x(completions, **_):
 def varied_scores(completion_ids, **_):
     """Never ties, so that every group has a gradient."""
     return [sum(ids) / 100 + place / 1000 for place, ids in enumerate(completion_ids)]
+
+
+def one_scored_in_the_fourth(completion_ids, trainer_state, **_):
+    """In the fourth iteration, no reward applies to any but each group's first episode."""
+    if trainer_state.global_step != 3:
+        return varied_scores(completion_ids)
+    return [1.0] + [None] * (len(completion_ids) - 1)

@@ -12,12 +12,15 @@ import torch
 from rllib_llm import TextPPOConfig
 from rllib_llm.algorithms.learners import LearnerLostError
 from tests.algorithms.helpers import ROWS, has_learned, running, samples_in, tensors_of, train
-from tests.algorithms.scores import varied_scores
+from tests.algorithms.scores import one_scored_in_the_fourth, varied_scores
+from tests.experiments.helpers import wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 UNEVEN = {
-    "reward": varied_scores,
+    "reward": one_scored_in_the_fourth,
     "max_response_tokens": 20,
+    "num_unique_prompts_per_iter": 1,
+    "generations_per_prompt": 24,
     "max_tokens_per_micro_batch": 60,
     "kl_coeff": 0.1,
     "grad_clip": None,
@@ -37,14 +40,14 @@ def process_ids(algorithm):
     )
 
 
-@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
-def test_two_learners_give_the_gradient_of_one_and_trade_checkpoints(
-    tiny_model, tmp_path, sharding
-):
+@pytest.mark.parametrize(("sharding", "rank"), [("ddp", 0), ("fsdp", 0), ("fsdp", 2)])
+def test_two_learners_act_as_one_and_never_deadlock(tiny_model, tmp_path, sharding, rank):
+    """One test, since starting the learners takes most of its time."""
+    settings = UNEVEN | {"lora_rank": rank}
     team = {"num_learners": 2, "sharding": sharding}
     with (
-        running(tiny_model, TextPPOConfig, **UNEVEN) as one,
-        running(tiny_model, TextPPOConfig, **UNEVEN, **team) as two,
+        running(tiny_model, TextPPOConfig, **settings) as one,
+        running(tiny_model, TextPPOConfig, **settings, **team) as two,
     ):
         (expected, gradients), (result, shared) = first_gradients(one), first_gradients(two)
         torch.testing.assert_close(shared, gradients, atol=1e-5, rtol=1e-4)
@@ -58,23 +61,13 @@ def test_two_learners_give_the_gradient_of_one_and_trade_checkpoints(
             for part in ("weights", "optimizer"):
                 found, wanted = tensors_of(target, part), tensors_of(source, part)
                 torch.testing.assert_close(found, wanted, atol=0, rtol=0)
-        assert two.train()["actor/grad_norm"] == pytest.approx(one.train()["actor/grad_norm"], 1e-4)
+
+        result = two.train()
+        assert result["global_seqlen/balanced_min"] == 0  # one learner had nothing to do
+        assert result["actor/grad_norm"] == pytest.approx(one.train()["actor/grad_norm"], 1e-4)
         two.export_pretrained(tmp_path / "model")
         assert (tmp_path / "model" / "model.safetensors").exists()
 
-
-@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
-def test_a_learner_with_nothing_to_do_and_a_dead_one_cause_no_deadlock(tiny_model, sharding):
-    def one_scored(completions, **_):
-        return [1.0] + [None] * (len(completions) - 1)
-
-    settings = {"reward": one_scored, "num_unique_prompts_per_iter": 1, "entropy_coeff": 1.0}
-    with running(tiny_model, **settings, lora_rank=2) as one:
-        expected = first_gradients(one)[1]
-    with running(tiny_model, **settings, lora_rank=2, num_learners=2, sharding=sharding) as two:
-        result, found = first_gradients(two)
-        assert result["global_seqlen/balanced_min"] == 0
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
         ids = [each.get() for each in two.learner_group.foreach_learner(lambda it: os.getpid())]
         os.kill(ids[1], signal.SIGKILL)
         with pytest.raises(LearnerLostError):
@@ -122,23 +115,6 @@ def test_runners_give_the_rollouts_of_one_process_even_when_they_die_or_hang(tin
         assert found[0] == found[1] == found[2] != []
 
 
-def test_a_runner_that_hangs_is_replaced_within_the_iteration(tiny_model):
-    with running(tiny_model, num_env_runners=2, sample_timeout_s=8) as algorithm:
-        algorithm.env_runner_group.foreach_env_runner_async(
-            lambda runner: time.sleep(600), remote_worker_ids=[1]
-        )
-        result = algorithm.train()
-    assert (result["rollout/runners_replaced"], result["num_episodes_lifetime"]) == (1, 32)
-
-
-def test_a_runner_whose_engine_breaks_is_replaced_within_the_iteration(tiny_model):
-    with running(tiny_model, num_env_runners=1) as algorithm:
-        algorithm.env_runner_group.foreach_env_runner(
-            lambda runner: setattr(runner, "_engine", "broken"), local_env_runner=False
-        )
-        assert algorithm.train()["rollout/runners_replaced"] == 1
-
-
 def test_overlap_keeps_its_bound_and_learns(tiny_model):
     with running(tiny_model, num_env_runners=1, max_staleness=2, lr=5e-3) as algorithm:
         results = train(algorithm, 30)
@@ -146,13 +122,23 @@ def test_overlap_keeps_its_bound_and_learns(tiny_model):
     assert has_learned(results) and results[5]["rollout/logprob_gap"] > 1e-3
 
 
-def test_an_error_in_a_runner_reaches_the_driver_as_it_is(tiny_model):
-    def one_score(completions, **_):
-        return [1.0]
+def test_a_hung_or_broken_runner_is_replaced_and_a_users_error_is_passed_on(tiny_model):
+    def breaks_its_contract(completions, trainer_state, **_):
+        return [1.0] * (len(completions) if trainer_state.global_step < 2 else 1)
 
-    with (
-        running(tiny_model, reward=one_score, num_env_runners=1) as algorithm,
-        pytest.raises(ValueError, match="one_score") as error,
-    ):
-        algorithm.train()
+    settings = {"reward": breaks_its_contract, "num_env_runners": 2, "sample_timeout_s": 10}
+    with running(tiny_model, **settings) as algorithm:
+        runners = algorithm.env_runner_group
+        runners.foreach_env_runner_async(lambda runner: time.sleep(600), remote_worker_ids=[1])
+        assert algorithm.train()["rollout/runners_replaced"] == 1
+        wait_for(lambda: runners.probe_unhealthy_env_runners() or len(process_ids(algorithm)) == 2)
+        runners.foreach_env_runner(
+            lambda runner: setattr(runner, "_engine", "broken"),
+            local_env_runner=False,
+            remote_worker_ids=[2],
+        )
+        result = algorithm.train()
+        assert (result["rollout/runners_replaced"], result["num_episodes_lifetime"]) == (2, 64)
+        with pytest.raises(ValueError, match="breaks_its_contract") as error:
+            algorithm.train()
     assert not isinstance(error.value, ray.exceptions.RayError)
