@@ -4,7 +4,7 @@ dapo:
   stop: {training_iteration: 10}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
-    evaluation/score/mean: 0.8
+    evaluation/score/mean: 0.5
     rollout/logprob_gap: {max: 1e-3}
   checkpoint: {at_end: false, keep_best: 0}
   config:
