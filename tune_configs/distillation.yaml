@@ -1,5 +1,5 @@
 # On-policy distillation: a larger model scores each token that the smaller one samples. There is
-# no reward; watch actor/teacher_kl fall.
+# no reward: the measure is actor/teacher_kl.
 distillation:
   run: GRPO
   stop: {training_iteration: 20}
@@ -11,4 +11,4 @@ distillation:
     max_response_tokens: 16
     num_unique_prompts_per_iter: 8
     generations_per_prompt: 2
-    lr: 2e-5
+    lr: 5e-6
