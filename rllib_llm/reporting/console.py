@@ -45,6 +45,9 @@ class ExperimentConsole:
             return
         if self._is_new("header"):
             screen.show(summary.header(experiment, screen.width))
+        if all(record.trial.is_finished() for record in experiment.records.values()):
+            screen.close_live()  # other callbacks may print before `finish` is called
+            return
         if not screen.is_terminal or now - self._redrawn_at < _SECONDS_BETWEEN_REDRAWS:
             return
         self._redrawn_at = now
