@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,7 +10,10 @@ from tools.local_ray import keep_ray_local
 
 keep_ray_local()
 os.environ.pop("AIR_VERBOSITY", None)
-os.environ.pop("RAY_ADDRESS", None)
+os.environ["RAY_ADDRESS"] = "local"  # never join a cluster that happens to be running
+# Nor announce one. The path is short because it holds sockets.
+os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
+atexit.register(shutil.rmtree, os.environ["RAY_TMPDIR"], ignore_errors=True)
 # Tiny models gain nothing from threads, and the tests run side by side.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", RAY_worker_niceness="0")
 

@@ -10,10 +10,10 @@ import ray
 import torch
 
 from rllib_llm import TextPPOConfig
+from rllib_llm.algorithms import runners
 from rllib_llm.algorithms.learners import LearnerLostError
 from tests.algorithms.helpers import ROWS, has_learned, running, samples_in, tensors_of, train
 from tests.algorithms.scores import one_scored_in_the_fourth, varied_scores
-from tests.experiments.helpers import wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 UNEVEN = {
@@ -74,7 +74,7 @@ def test_two_learners_act_as_one_and_never_deadlock(tiny_model, tmp_path, shardi
             two.train()
 
 
-def test_runners_give_the_rollouts_of_one_process_even_when_they_die_or_hang(tiny_model, tmp_path):
+def test_runners_give_the_rollouts_of_one_process_even_when_they_die(tiny_model, tmp_path):
     order = tmp_path / "order"
 
     def obeys_orders(completion_ids, **_):
@@ -91,10 +91,10 @@ def test_runners_give_the_rollouts_of_one_process_even_when_they_die_or_hang(tin
         "eval_dataset": ROWS[:3],
         "evaluation_interval": 5,
     }
-    for runners in (0, 1):
-        folder = tmp_path / str(runners)
+    for count in (0, 1):
+        folder = tmp_path / str(count)
         with running(
-            tiny_model, **settings, num_env_runners=runners, rollout_dir=folder
+            tiny_model, **settings, num_env_runners=count, rollout_dir=folder
         ) as algorithm:
             train(algorithm, 5)
     with running(
@@ -111,7 +111,7 @@ def test_runners_give_the_rollouts_of_one_process_even_when_they_die_or_hang(tin
         results = train(algorithm, 2)
     assert max(result["rollout/logprob_gap"] for result in results) < 1e-4
     for part in ("", "evaluation"):
-        found = [samples_in(tmp_path / runners / part) for runners in "012"]
+        found = [samples_in(tmp_path / count / part) for count in "012"]
         assert found[0] == found[1] == found[2] != []
 
 
@@ -124,21 +124,23 @@ def test_overlap_keeps_its_bound_and_learns(tiny_model):
 
 def test_a_hung_or_broken_runner_is_replaced_and_a_users_error_is_passed_on(tiny_model):
     def breaks_its_contract(completions, trainer_state, **_):
-        return [1.0] * (len(completions) if trainer_state.global_step < 2 else 1)
+        return [1.0] * (len(completions) if trainer_state.global_step < 3 else 1)
 
-    settings = {"reward": breaks_its_contract, "num_env_runners": 2, "sample_timeout_s": 10}
-    with running(tiny_model, **settings) as algorithm:
-        runners = algorithm.env_runner_group
-        runners.foreach_env_runner_async(lambda runner: time.sleep(600), remote_worker_ids=[1])
-        assert algorithm.train()["rollout/runners_replaced"] == 1
-        wait_for(lambda: runners.probe_unhealthy_env_runners() or len(process_ids(algorithm)) == 2)
-        runners.foreach_env_runner(
+    with running(tiny_model, reward=breaks_its_contract, num_env_runners=2) as algorithm:
+        algorithm.train()
+        group = algorithm.env_runner_group
+        group.foreach_env_runner_async(lambda runner: time.sleep(600), remote_worker_ids=[1])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(runners, "MIN_TIMEOUT_S", 5)
+            patch.setattr(runners, "TIMEOUT_FACTOR", 0)
+            assert algorithm.train()["rollout/runners_replaced"] == 1
+        group.foreach_env_runner(
             lambda runner: setattr(runner, "_engine", "broken"),
             local_env_runner=False,
             remote_worker_ids=[2],
         )
         result = algorithm.train()
-        assert (result["rollout/runners_replaced"], result["num_episodes_lifetime"]) == (2, 64)
+        assert (result["rollout/runners_replaced"], result["num_episodes_lifetime"]) == (2, 96)
         with pytest.raises(ValueError, match="breaks_its_contract") as error:
             algorithm.train()
     assert not isinstance(error.value, ray.exceptions.RayError)

@@ -35,14 +35,14 @@ def test_a_task_that_uses_the_global_generator_follows_the_seed_too():
     assert all(opening(make_env, seed) == opening(make_env, seed) for seed in range(20))
 
 
-def test_reasoning_gym_runs_no_answer_as_code_unless_allowed(capsys):
+def test_reasoning_gym_runs_no_answer_as_code_unless_allowed(tmp_path):
     with pytest.raises(ConfigError, match=r"n_queens by running.*allow_code_execution"):
         adapter("reasoning_gym", task="n_queens")
     for allowed in (False, True):
         env = adapter("reasoning_gym", task="countdown", allow_code_execution=allowed)()
         env.reset(seed=0)
-        solution = env.step("print(7 * 6)")[4]["answer"]
-        assert ("42" in capsys.readouterr().out) == allowed
+        solution = env.step(f"open('{tmp_path}/ran', 'w').close()")[4]["answer"]
+        assert (tmp_path / "ran").exists() == allowed
         assert env.step(solution)[1] == 1
 
 

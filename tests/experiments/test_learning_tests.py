@@ -12,7 +12,7 @@ from rllib_llm.errors import ConfigError
 from rllib_llm.experiments.criteria import Criterion, criteria_of
 from rllib_llm.experiments.files import load_experiments
 
-LEARNS = {"pass_criteria": {"evaluation/score/mean": 0.8}, "stop": {"training_iteration": 14}}
+LEARNS = {"pass_criteria": {"evaluation/score/mean": 0.8}, "stop": {"training_iteration": 10}}
 DEAF_RUNNER = """
 from rllib_llm import GRPO
 from rllib_llm.algorithms.env_runner import Weights

@@ -23,13 +23,13 @@ def histories(folder):
 def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tmp_path, capsys):
     file = experiment(
         {"lr": {"grid_search": [1e-4, 1e-2, 8e-3, 1e-6, 1e-5, 0.0]}},
-        stop={"training_iteration": 16},
-        scheduler={"type": "asha", "grace_period": 8, "reduction_factor": 2},
+        stop={"training_iteration": 10},
+        scheduler={"type": "asha", "grace_period": 6, "reduction_factor": 2},
     )
     assert main(["train", file, "--output", str(tmp_path)]) == 0
     runs = histories(tmp_path / "tiny")
-    assert len(runs) == 6 and sum(len(run) == 8 for run in runs) >= 2
-    assert len(runs[1]) == 16 and runs[1][-1]["evaluation/score/mean"] > 0.9
+    assert len(runs) == 6 and sum(len(run) == 6 for run in runs) >= 2
+    assert len(runs[1]) == 10 and runs[1][-1]["evaluation/score/mean"] > 0.9
     # One actor served them all, and each began with the initial weights.
     assert len({run[0]["pid"] for run in runs}) == 1
     assert len({(run[0]["actor/grad_norm"], run[0]["epochs"]) for run in runs}) == 1
