@@ -50,6 +50,7 @@ def test_criteria_that_decide_nothing_are_refused(experiment, criteria):
         criteria_of(load_experiments(experiment(pass_criteria=criteria))[0])
 
 
+@pytest.mark.slow
 def test_a_sound_run_passes_and_each_broken_one_misses(
     experiment, ray_cluster, tmp_path, monkeypatch, capsys
 ):

@@ -72,6 +72,7 @@ def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_pat
     )  # the other's weights
 
 
+@pytest.mark.slow
 def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_path, monkeypatch):
     import mlflow
 
@@ -106,6 +107,7 @@ def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_pat
     assert len(logs) == 2 and all(name.encode() in logs[0] for name in VERL_METRICS)
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes(experiment, tmp_path):
     file = experiment({"seed": {"grid_search": [1, 2]}})
     (tmp_path / "task" / "hold").write_text("4")

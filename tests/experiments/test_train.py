@@ -100,6 +100,7 @@ def test_sigterm_saves_and_a_resume_goes_on_bit_for_bit(experiment, undisturbed,
     assert "met its stop criterion at iteration 6" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_driver_killed_during_a_save_resumes_from_the_last_whole_one(
     experiment, undisturbed, tmp_path
 ):
@@ -133,6 +134,7 @@ def stalling(batch):
 """
 
 
+@pytest.mark.slow
 def test_a_dead_learner_restarts_the_trial_from_its_last_checkpoint(
     experiment, undisturbed, tmp_path
 ):
@@ -161,6 +163,7 @@ def test_an_error_of_the_users_is_not_retried(experiment, tmp_path, capsys):
     assert errors.startswith("error: ") and "Retry" not in errors and "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_a_run_on_s3_resumes_after_its_local_files_are_gone(experiment, undisturbed, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
