@@ -37,6 +37,13 @@ def in_fresh_process(**settings):
 
 
 def child(folder, iterations=1, **settings):
+    import torch
+
+    import rllib_llm
+
+    if settings.get("num_env_runners"):  # as under Tune, the runner has a core to itself
+        rllib_llm.init()
+        torch.set_num_threads(1)
     algorithm = build(folder, **settings)
     for _ in range(iterations):
         result = algorithm.train()
@@ -96,7 +103,7 @@ def overlap(folder):
             num_epochs=50,  # so that the update, not generation, is what the waiting hides
             num_env_runners=1,
             max_staleness=staleness,
-            iterations=9,
+            iterations=7,
         )
         per_iteration = (lines[-1]["at"] - lines[0]["at"]) / (len(lines) - 1)
         return per_iteration, statistics.median(line["timing_s/update_actor"] for line in lines)

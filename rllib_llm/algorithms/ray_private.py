@@ -1,5 +1,6 @@
 """Every use of a private part of Ray. Check this file when the pinned version changes."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from rllib_llm.algorithms.checkpoint import Checkpoint
 from rllib_llm.storage import Folder
 
+KILL_TIMEOUT_S = 30
 LEARNER_CLASS_KEY = "_learner_class"
 TRIAL_KEYS = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
 """What Tune adds to a trial's config."""
@@ -108,5 +110,9 @@ def set_iteration(trainable: Any, iteration: int) -> None:
 
 
 def restart_runner(group: Any, worker_id: int) -> None:
-    ray.kill(group._worker_manager.actors()[worker_id], no_restart=False)
+    actor = group._worker_manager.actors()[worker_id]
+    # A kill takes a moment, in which the old process would still pass a health check.
+    cut_short = actor.apply.remote(lambda runner: time.sleep(KILL_TIMEOUT_S))
+    ray.kill(actor, no_restart=False)
+    ray.wait([cut_short], timeout=KILL_TIMEOUT_S)
     group._worker_manager.set_actor_state(worker_id, healthy=False)

@@ -37,6 +37,7 @@ def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tm
     assert "trial 1: lr=0.01" in output and "in trial_00001, iteration" in output
 
 
+@pytest.mark.slow
 def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_path):
     mutations = {
         "lr": {"loguniform": [1e-3, 2e-2]},

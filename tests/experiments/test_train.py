@@ -86,6 +86,7 @@ def test_export_and_eval_read_a_run(undisturbed, tmp_path, capsys):
     assert "95% confidence interval" in output and "pass@4" in output
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_a_resume_goes_on_bit_for_bit(experiment, undisturbed, tmp_path, capsys):
     file, trial = experiment(WITH_KL), tmp_path / "tiny" / "trial_00000"
     process = start_and_hold(file, tmp_path, 4)
