@@ -98,6 +98,11 @@ class Episode:
         return None if task_score is None else task_score + self.length_penalty
 
     @property
+    def error(self) -> str | None:
+        """The environment's failure, or else the grader's."""
+        return self.env_error or (self.grade.error if self.grade else None)
+
+    @property
     def prompt_length(self) -> int:
         return int(self.sequences[0].loss_mask.argmax()) if self.sequences else 0
 

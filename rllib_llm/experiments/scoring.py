@@ -51,10 +51,10 @@ def score_model(
     groups = play_held_out(config, job, checkpoint)
     remarks = [f"note: {note}" for note in job.notes]
     failures = (
-        f"warning: {group.row.location} failed: {error}"
+        f"warning: {group.row.location} failed: {episode.error}"
         for group in groups
         for episode in group.episodes
-        if (error := episode.env_error or (episode.grade and episode.grade.error))
+        if episode.error
     )
     remarks += list(failures)[:1]
     return held_out_metrics(groups, job, config.eval_pass_threshold), remarks

@@ -62,7 +62,7 @@ def _rows(
 ) -> Iterator[dict[str, Any]]:
     for episode in group.episodes:
         grade = episode.grade
-        error = episode.env_error or (grade.error if grade else None)
+        error = episode.error
         shared = {
             "iteration": iteration,
             "group_id": group.group_id,

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from rllib_llm.training.metrics import Metrics, episodes_of, key_part, mean, ratio, reward_metrics
-from rllib_llm.trajectory import Episode, Group
+from rllib_llm.trajectory import Group
 
 Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
@@ -45,7 +45,7 @@ def evaluation_metrics(
         "score/ci_low": low,
         "score/ci_high": high,
         "num_episodes": len(episodes),
-        "num_failures": sum(map(_has_failed, episodes)),
+        "num_failures": sum(bool(episode.error) for episode in episodes),
         "response_length/mean": mean(episode.response_length for episode in episodes),
         "response_length/clip_ratio": ratio(
             sum(episode.finish_reason == "length" for episode in episodes), len(episodes)
@@ -62,9 +62,5 @@ def evaluation_metrics(
 
 def _scores(group: Group, floor: float) -> list[float]:
     """Leaving a failed episode out would flatter a model that makes the hard ones fail."""
-    judged = (e for e in group.episodes if e.task_score is not None or _has_failed(e))
+    judged = (e for e in group.episodes if e.task_score is not None or e.error)
     return [floor if episode.task_score is None else episode.task_score for episode in judged]
-
-
-def _has_failed(episode: Episode) -> bool:
-    return bool(episode.env_error or (episode.grade and episode.grade.error))
