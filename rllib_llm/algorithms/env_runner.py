@@ -26,6 +26,7 @@ from rllib_llm.rollout.engine import Engine, Sampling
 from rllib_llm.rollout.plain_engine import PlainEngine
 from rllib_llm.rollout.rollouts import GroupRequest, Rollout
 from rllib_llm.rollout.tree_engine import TreeEngine
+from rllib_llm.training.host_memory import leave_new_tensors_unfilled
 from rllib_llm.trajectory import Group
 
 
@@ -53,6 +54,7 @@ class TextEnvRunner(EnvRunner):
     def __init__(self, *, config: Any, **kwargs: Any):
         super().__init__(config=config, **kwargs)
         use_assigned_cpus()
+        leave_new_tensors_unfilled()
         self.module: Any = None
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
         self._engine: Engine | None = None

@@ -20,7 +20,7 @@ from rllib_llm.training.schedule import learning_rate, peak_rate
 from rllib_llm.user_code import is_reference, load_object
 
 STALE_IMPORTANCE_CAP = 2.0
-GPU_TOKEN_BUDGET, ROOM_FOR_BRANCHES = 8192, 512
+GPU_TOKEN_BUDGET, LEAST_ROOM, MOST_ROOM = 8192, 512, 1536
 # Shares for Ray's scheduler, not limits on memory. No GPU has room for two runners, and what each
 # leaves is the best fit for exactly one learner.
 COLOCATED_RUNNER_GPUS, COLOCATED_LEARNER_GPUS = 0.625, 0.375
@@ -77,7 +77,9 @@ class Recipe:
     def token_budget(self, longest: int) -> int:
         """By default there is room beside the longest sequence, or it could share no prefix."""
         least = GPU_TOKEN_BUDGET if self.learner_gpus else 0
-        return self._settings.max_tokens_per_micro_batch or max(least, longest + ROOM_FOR_BRANCHES)
+        # Each micro-batch computes the shared prefix again, so a long one gets more branches.
+        room = min(max(2 * longest, LEAST_ROOM), MOST_ROOM)
+        return self._settings.max_tokens_per_micro_batch or max(least, longest + room)
 
     @property
     def sampler_is_exact(self) -> bool:

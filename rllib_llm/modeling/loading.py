@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rllib_llm.errors import ModelError, first_line
-from rllib_llm.modeling.cpu_linear import use_onednn
+from rllib_llm.modeling.cpu.tuning import tune_for_cpu
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.probe import head_is_separable, switch_to_tree_attention
 from rllib_llm.modeling.source import ModelSpec
@@ -37,7 +37,7 @@ def load_policy(spec: ModelSpec, *, trainable: bool = True) -> Policy:
         add_lora(model, spec)
     if separable:
         _freeze_what_text_never_reaches(model)
-    use_onednn(model)
+    tune_for_cpu(model)
     if spec.activation_checkpointing and trainable:
         for layer in decoder_layers(model):
             # transformers' own switch works only in training mode, which also turns dropout on.

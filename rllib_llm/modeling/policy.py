@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rllib_llm.modeling.head import apply_head
+from rllib_llm.modeling.cpu.linear import applies
+from rllib_llm.modeling.cpu.logprobs import sliced_logprobs
+from rllib_llm.modeling.head import apply_head, plain_head_weight
 from rllib_llm.modeling.logprobs import chunked_logprobs
 from rllib_llm.modeling.packing import PackedBatch, pack
 from rllib_llm.modeling.source import ModelSpec
@@ -66,15 +68,21 @@ class Policy(nn.Module):
         return apply_head(self.model, features) if self._separable_head else features
 
     def forward(self, batch: PackedBatch, temperature: float) -> TokenOutputs:
-        vocabulary_size = self.model.config.get_text_config().vocab_size
         with self.autocast():
             features = self.features(batch.model_inputs)
-            logprobs, entropy = chunked_logprobs(
-                self.logits, features, batch.predictors, batch.targets, vocabulary_size, temperature
-            )
+            logprobs, entropy = self._logprobs(features, batch, temperature)
         if self.value_head is None:
             return TokenOutputs(logprobs, entropy, None)
         states = features[on_device(batch.predictors, features.device)].float()
         # Normalised, so that one vf_lr suits models whose activations differ in scale.
         values = self.value_head(nn.functional.layer_norm(states, states.shape[-1:]))
         return TokenOutputs(logprobs, entropy, values.squeeze(-1))
+
+    def _logprobs(self, features: Tensor, batch: PackedBatch, temperature: float) -> Any:
+        weight = plain_head_weight(self.model) if self._separable_head else None
+        if weight is not None and applies(features, weight):
+            return sliced_logprobs(features, weight, batch.predictors, batch.targets, temperature)
+        vocabulary_size = self.model.config.get_text_config().vocab_size
+        return chunked_logprobs(
+            self.logits, features, batch.predictors, batch.targets, vocabulary_size, temperature
+        )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from rllib_llm.modeling.cpu_linear import product
+from rllib_llm.modeling.cpu.products import forward_product
 from rllib_llm.modeling.packing import PackedBatch
 from rllib_llm.modeling.policy import Policy
 
@@ -75,7 +75,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
     matrix = torch.ones(size, size, device=device, dtype=dtype)
     multiplies: list[Callable[..., torch.Tensor]] = [torch.matmul]
     if not on_gpu and precision == "fp32":
-        multiplies.append(product)
+        multiplies.append(forward_product)
     best = math.inf
     for multiply in multiplies * 12:  # the first few are slowed by sleeping cores and new pages
         start = time.perf_counter()

@@ -7,6 +7,8 @@ import ctypes
 import os
 import platform
 
+import torch
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _DEFAULTS = {_M_TRIM_THRESHOLD: 64 * 2**20, _M_MMAP_MAX: 65_536}
 
@@ -15,6 +17,11 @@ def keep_freed_memory() -> None:
     if libc := _tunable_libc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def leave_new_tensors_unfilled() -> None:
+    """RLlib's seeding turns on torch's deterministic mode, which writes NaN into each of them."""
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def return_freed_memory() -> None:

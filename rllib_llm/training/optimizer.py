@@ -51,7 +51,8 @@ class Optimizer:
             self._move_moments(to_host=False)
             self.adam.step()
             self._move_moments(to_host=True)
-        self.adam.zero_grad()
+        # On a CPU, making them anew for each step would fragment the heap. A GPU needs the room.
+        self.adam.zero_grad(set_to_none=not weights[0].is_cpu)
         return grad_norm
 
     def state(self) -> dict[str, Tensor]:

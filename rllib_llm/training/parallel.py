@@ -22,6 +22,11 @@ class Team:
     no_sync: Callable[[], AbstractContextManager[object]] = nullcontext
     """Keeps DDP from averaging gradients before a step's last micro-batch."""
 
+    @property
+    def has_hooks(self) -> bool:
+        """Whether DDP or FSDP waits for each weight's gradient."""
+        return self.size > 1 or self.sharded
+
     def passes_needed(self, own: int, backward: bool, device: torch.device) -> int:
         """Every learner must join each collective, even with nothing of its own to compute."""
         if self.sharded:

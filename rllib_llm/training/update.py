@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rllib_llm.modeling.cpu.linear import accumulating_in_place
 from rllib_llm.modeling.packing import PackedBatch, input_ids_of, split_by_budget
 from rllib_llm.modeling.policy import Policy, TokenOutputs
 from rllib_llm.training.flops import FlopCounter
@@ -66,7 +67,8 @@ class Updater:
         report = UpdateReport()
         self._find_old_logprobs(request, report)
         for step, settings in enumerate(request.steps):
-            sums = self.accumulate_gradients(request, step, report)
+            with nullcontext() if self._team.has_hooks else accumulating_in_place():
+                sums = self.accumulate_gradients(request, step, report)
             grad_norm = self._optimizer.step(settings)
             report.grad_norms.append(grad_norm)
             if math.isfinite(grad_norm):

@@ -14,6 +14,11 @@ from rllib_llm.errors import ConfigError, DataError
 from tests.algorithms.helpers import ROWS, tiny_config
 
 
+@pytest.mark.parametrize(("longest", "budget"), [(60, 572), (400, 1200), (8000, 9536)])
+def test_the_default_token_budget_leaves_room_for_branches(tiny_model, longest, budget):
+    assert Recipe(tiny_config(tiny_model)).token_budget(longest) == budget
+
+
 @pytest.mark.parametrize(
     ("given", "derived"),
     [

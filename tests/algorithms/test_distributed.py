@@ -14,6 +14,7 @@ from rllib_llm.algorithms import runners
 from rllib_llm.algorithms.learners import LearnerLostError
 from tests.algorithms.helpers import ROWS, has_learned, running, samples_in, tensors_of, train
 from tests.algorithms.scores import one_scored_in_the_fourth, varied_scores
+from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 UNEVEN = {
@@ -41,13 +42,16 @@ def process_ids(algorithm):
 
 
 @pytest.mark.parametrize(("sharding", "rank"), [("ddp", 0), ("fsdp", 0), ("fsdp", 2)])
-def test_two_learners_act_as_one_and_never_deadlock(tiny_model, tmp_path, sharding, rank):
+def test_two_learners_act_as_one_and_never_deadlock(tmp_path, sharding, rank):
     """One test, since starting the learners takes most of its time."""
+    # Wide enough that some layers are our own CPU ones.
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size"), 256)
+    model = save_tiny_model(tmp_path / "start", **sizes, initializer_range=0.04)
     settings = UNEVEN | {"lora_rank": rank}
     team = {"num_learners": 2, "sharding": sharding}
     with (
-        running(tiny_model, TextPPOConfig, **settings) as one,
-        running(tiny_model, TextPPOConfig, **settings, **team) as two,
+        running(model, TextPPOConfig, **settings) as one,
+        running(model, TextPPOConfig, **settings, **team) as two,
     ):
         (expected, gradients), (result, shared) = first_gradients(one), first_gradients(two)
         torch.testing.assert_close(shared, gradients, atol=1e-5, rtol=1e-4)

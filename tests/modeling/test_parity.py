@@ -1,11 +1,16 @@
 """The tuned path against the stock model's forward pass on each sequence alone."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
 
 from rllib_llm.modeling import logprobs as logprobs_module
 from rllib_llm.modeling import tree_attention
+from rllib_llm.modeling.cpu import logprobs as cpu_logprobs
+from rllib_llm.modeling.cpu import tuning
+from rllib_llm.modeling.cpu.linear import CpuLinear, accumulating_in_place
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.packing import input_ids_of, split_by_budget
 from rllib_llm.modeling.source import ModelSpec
@@ -42,6 +47,43 @@ def test_log_probs_entropy_and_gradients_equal_the_stock_models(name, tmp_path_f
     assert policy.uses_tree == (name in ON_THE_TREE), policy.plain_reason
     for budget in (1, 40, 10_000):
         assert_parity(folder, policy, budget)
+
+
+@pytest.fixture
+def cpu_layers(monkeypatch):
+    """Tiny models are otherwise left with torch's."""
+    monkeypatch.setattr(tuning, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(cpu_logprobs, "WORDS_PER_SLICE", 16)
+    monkeypatch.setattr(cpu_logprobs, "MAX_KEPT_LOGITS", 1000)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_with_our_cpu_layers(name, tmp_path_factory, cpu_layers):
+    folder = save_architecture(name, tmp_path_factory)
+    for adding, budget in ((nullcontext, 10_000), (accumulating_in_place, 40)):
+        policy = load_policy(ModelSpec(folder))
+        assert type(policy.model.get_output_embeddings()) is CpuLinear
+        assert policy.uses_tree == (name in ON_THE_TREE), policy.plain_reason
+        with adding():
+            assert_parity(folder, policy, budget)
+
+
+@pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"lora_rank": 2}])
+def test_our_cpu_layers_under_checkpointing_and_lora(tiny_model, options, request):
+    def gradients_in_place():
+        policy = load_policy(ModelSpec(tiny_model, **options))
+        torch.manual_seed(0)
+        with torch.no_grad():
+            for weight in policy.trainable_weights().values():
+                weight += 0.1 * torch.randn_like(weight)
+        with accumulating_in_place():
+            loss_of(*policy(policy.pack(branching_sequences()), TEMPERATURE)[:2]).backward()
+        return {name: weight.grad for name, weight in policy.trainable_weights().items()}
+
+    expected = gradients_in_place()
+    request.getfixturevalue("cpu_layers")
+    assert all(gradient.any() for gradient in expected.values())
+    torch.testing.assert_close(gradients_in_place(), expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
