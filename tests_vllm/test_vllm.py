@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.algorithms.helpers import has_learned, rollouts_in, running, train
+from tests.algorithms.helpers import has_learned, models_of, reset, rollouts_in, running, train
 from tests.algorithms.scores import varied_scores
 from tests.plain import plain_outputs, sequence_of, stock_model
 from tests.tiny import save_tiny_model
@@ -51,8 +51,14 @@ def test_full_updates_reach_vllm_and_the_run_learns(model, tmp_path):
     with running(model, **SETTINGS, lr=2e-3, rollout_dir=tmp_path, colocate=True) as algorithm:
         results = assert_follows_the_learner(algorithm, model, tmp_path)
         results += train(algorithm, 17)
-    assert has_learned(results)
-    assert max(result["rollout/logprob_gap"] for result in results) < 1e-3
+        assert has_learned(results)
+        assert max(result["rollout/logprob_gap"] for result in results) < 1e-3
+
+        # The next trial of a sweep keeps the engine, but not what it has learned.
+        before, folder = models_of(algorithm), tmp_path / "next"
+        reset(algorithm, model, **SETTINGS, lr=3e-3, rollout_dir=folder, colocate=True)
+        assert_follows_the_learner(algorithm, model, folder)
+        assert models_of(algorithm) == before
 
 
 def test_adapter_updates_reach_vllm_and_stop_strings_end_replies(model, tmp_path):

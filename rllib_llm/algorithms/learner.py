@@ -21,7 +21,7 @@ from rllib_llm.modeling.packing import PackedBatch
 from rllib_llm.modeling.policy import Policy, TokenOutputs
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.training.flops import peak_flops
-from rllib_llm.training.host_memory import keep_freed_memory
+from rllib_llm.training.host_memory import keep_freed_memory, leave_new_tensors_unfilled
 from rllib_llm.training.optimizer import Optimizer
 from rllib_llm.training.parallel import Team, shard, whole
 from rllib_llm.training.reference import Frozen, initial_adapter, separate_model
@@ -44,6 +44,7 @@ class LearnerInfo:
 class TextLearner(LearnerOverrides, TorchLearner):
     def build(self) -> None:
         use_assigned_cpus()
+        leave_new_tensors_unfilled()
         unpack_code(self.config.user_code)
         # Loads a user's loss from its file, so that the requests that name it can be unpickled.
         self._objective = Recipe(self.config).objective
@@ -78,6 +79,13 @@ class TextLearner(LearnerOverrides, TorchLearner):
                 self.config.teacher_model_id, precision=spec.precision, prefix_tree=spec.prefix_tree
             )
             self._scorers["teacher_logprobs"] = self._load_frozen(teacher)
+
+    def start_over(self, config: Any) -> None:
+        """For a new trial: as if just built from `config`, which asks for the same models."""
+        self.config = config
+        self._objective = Recipe(config).objective
+        self.optimizer.clear()  # first, to make room for the weights that are read
+        self.text_module.restore_initial_weights()
 
     @property
     def text_module(self) -> Any:

@@ -61,6 +61,9 @@ class Learners:
         with self._noticing_losses():
             return list(self._group.update(batches=requests))
 
+    def start_over(self, config: Any) -> None:
+        self.each(lambda it: it.start_over(config))
+
     def read_state(self, kind: StateKind) -> Iterator[bytes]:
         """Safetensors files of bounded size, one at a time."""
         for names in self.each(lambda it: it.chunk_names(kind))[0]:

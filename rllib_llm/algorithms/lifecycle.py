@@ -4,10 +4,13 @@ import dataclasses
 import gc
 import os
 import tempfile
+from contextlib import nullcontext
 from typing import Any
 
+import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.utils import make_callback
 from ray.tune import PlacementGroupFactory
 
 from rllib_llm.algorithms import persistence, ray_private, shipping
@@ -21,6 +24,7 @@ from rllib_llm.algorithms.persistence import Counters
 from rllib_llm.algorithms.portable_values import DATASET_KEYS, InMemory, launch_directory
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import bundles_for, check_cluster_has, use_assigned_cpus
+from rllib_llm.algorithms.reuse import actors_fit
 from rllib_llm.algorithms.runners import Runners
 from rllib_llm.algorithms.sampler import Sampler
 from rllib_llm.algorithms.standalone import MODEL_FOLDER
@@ -33,6 +37,7 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
     config: Any
     learner_group: Any
     env_runner_group: Any
+    _keeps_actors = False
 
     def __init__(self, config: Any = None, **kwargs: Any):
         super().__init__(config=self._resolved(config), **kwargs)
@@ -61,38 +66,39 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
             config.freeze()
         self._journal = Journal(config, self._trial)
         self._totals = Counters()
-        self._weights = Weights()
         self._evaluation: Metrics = {}
         self._evaluation_seconds = 0.0
         self._has_begun = self._is_whole = False
-        self._export_at_end = config.export_at_end  # Tune replaces self.config before a reset
-        super().setup(config)
-
-        self._learners = Learners(self.learner_group)
-        self._runners = Runners(self.env_runner_group, config)
+        self._trial_config = config  # Tune replaces self.config before a reset
+        if self._keeps_actors:
+            self._rewind_actors()
+        else:
+            self._build_actors()
         self._sampler = Sampler(config, job, self._runners)
-        learner, runner = self._learners.local, self._runners.local
-        if learner:
-            learner.updater.on_progress = self._journal.progress("updating")
-        if runner:
-            runner.open_task(job.task)
-            runner.make_module(shared=learner.text_module if learner else None)
-        if config.engine == "vllm" and self._recipe.model_spec.lora_adapter:
-            self._publish_weights()  # vLLM starts from the base model
+        if self._learners.local:
+            self._learners.local.updater.on_progress = self._journal.progress("updating")
+        if self._runners.local:
+            self._runners.local.open_task(job.task)
         for note in job.notes:
             self._journal.note(note)
         if config.prefix_tree and (reason := self._learners.info.plain_reason):
             self._journal.note(f"This model takes the slower plain path, because {reason}.")
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """For Tune's `reuse_actors`. Nothing of the last trial is kept but the process."""
-        self.cleanup()
-        # The old model must be gone before the new one loads, and it is held in reference cycles.
-        del self._learners, self._runners, self._sampler
-        self.learner_group = self.env_runner_group = None
-        gc.collect()
-        return_freed_memory()
-        self.config = self._resolved(new_config)
+        """For Tune's `reuse_actors`. Actors and their models are kept where the new config fits."""
+        config = self._resolved(new_config)
+        self._keeps_actors = actors_fit(self._trial_config, config)
+        if self._keeps_actors:
+            self._sampler.seek(0)  # waits for runners that are sampling ahead
+            self._end_trial()
+        else:
+            self.cleanup()
+            # The old model must be gone before the new one loads, and reference cycles hold it.
+            del self._learners, self._runners, self._sampler
+            self.learner_group = self.env_runner_group = None
+            gc.collect()
+            return_freed_memory()
+        self.config = config
         self.config.freeze()
         self.metrics.reset()
         self.setup(self.config)
@@ -131,7 +137,7 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
         if export_dir:
             return {"model": self.export_pretrained(export_dir)}
         folder = (self._trial or Folder.at(self.logdir)) / MODEL_FOLDER
-        if self._export_at_end or not self._trial:
+        if self._trial_config.export_at_end or not self._trial:
             self._is_whole = False  # once is enough
             self._learners.export(folder, merge_lora=True)
         return {"model": folder.path}
@@ -174,11 +180,8 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
 
     def cleanup(self) -> None:
         try:
-            if self._trial and self._is_whole:
-                self.export_model("model")
+            self._end_trial()
         finally:
-            self._sampler.close()
-            self._journal.close()
             super().cleanup()
             return_freed_memory()
 
@@ -203,6 +206,43 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
                 "seed": int(config.seed),
                 **shipping.code_for(vars(config)),
             }
+        )
+
+    def _build_actors(self) -> None:
+        config = self.config
+        needs_ray = config.num_env_runners or config.num_learners or ray.is_initialized()
+        with nullcontext() if needs_ray else ray_private.not_starting_ray():
+            super().setup(config)
+        self._learners = Learners(self.learner_group)
+        self._runners = Runners(self.env_runner_group, config)
+        self._weights = Weights()
+        if self._runners.local:
+            learner = self._learners.local
+            self._runners.local.make_module(shared=learner.text_module if learner else None)
+        if config.engine == "vllm" and self._recipe.model_spec.lora_adapter:
+            self._publish_weights()  # vLLM starts from the base model
+
+    def _rewind_actors(self) -> None:
+        ray_private.set_up_without_actors(self)
+        self._learners.start_over(self.config)
+        self._runners = Runners(self.env_runner_group, self.config)
+        self._publish_weights()
+        self._callback("on_algorithm_init")
+
+    def _end_trial(self) -> None:
+        try:
+            if self._trial and self._is_whole:
+                self.export_model("model")
+        finally:
+            self._sampler.close()
+            self._journal.close()
+
+    def _callback(self, name: str, **arguments: Any) -> None:
+        make_callback(
+            name,
+            callbacks_objects=self.callbacks,
+            callbacks_functions=getattr(self.config, f"callbacks_{name}"),
+            kwargs={"algorithm": self, "metrics_logger": self.metrics, **arguments},
         )
 
     def _begin_iteration(self) -> None:

@@ -1,11 +1,17 @@
 """Every use of a private part of Ray. Check this file when the pinned version changes."""
 
+import contextlib
 import time
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import ray
 from ray import tune
+from ray.rllib.env import env_runner_group
+from ray.rllib.utils import force_list
+from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.train._internal.checkpoint_manager import _TrainingResult
 from ray.tune.registry import ENV_CREATOR, _global_registry
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
@@ -66,10 +72,26 @@ class LearnerOverrides:
             super()._make_modules_ddp_if_necessary()  # type: ignore[misc]
 
 
+def set_up_without_actors(algorithm: Any) -> None:
+    """What `Algorithm.setup` does besides building the runners and the learners."""
+    config = algorithm.config
+    update_global_seed_if_necessary(config.framework_str, config.seed)
+    algorithm.callbacks = [kind() for kind in force_list(config.callbacks_class)]
+    algorithm.evaluation_config = config.get_evaluation_config_object()
+
+
 def stop_syncing_runner_states(config: Any) -> None:
     """RLlib would otherwise call every runner after each iteration, for connectors we lack."""
     config._dont_auto_sync_env_runner_states = True
     config.merge_env_runner_states = config.broadcast_env_runner_states = False
+
+
+@contextlib.contextmanager
+def not_starting_ray() -> Iterator[None]:
+    """`EnvRunnerGroup` stores its config for remote runners even if it has none."""
+    without_store = types.SimpleNamespace(**vars(ray) | {"put": lambda value: value})
+    with mock.patch.object(env_runner_group, "ray", without_store):
+        yield
 
 
 def registered_env(name: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.util.debug import log_once
 
-from rllib_llm.modeling.loading import load_policy
+from rllib_llm.modeling.loading import load_model, load_policy
 from rllib_llm.training.parallel import placed_like, whole
 
 # RLModule warns once about a deprecated class that it uses itself. This spends the warning.
@@ -16,6 +16,17 @@ log_once("RLModule(config=[RLModuleConfig object])")
 class TextRLModule(TorchRLModule):
     def setup(self) -> None:
         self.policy = load_policy(self.model_config["spec"], trainable=not self.inference_only)
+        self._not_in_files = {
+            name: weight.detach().clone()
+            for name, weight in self.policy.trainable_weights().items()
+            if self.policy.spec.uses_lora or not name.startswith("model.")
+        }
+
+    def restore_initial_weights(self) -> None:
+        """Trained weights of the model itself come from its files: a spare copy would be as big."""
+        self.set_state(self._not_in_files)
+        if not self.policy.spec.uses_lora:
+            self.set_state(dict(load_model(self.policy.spec.model_id).named_parameters("model")))
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         outputs = self.policy(batch["packed"], batch["temperature"])

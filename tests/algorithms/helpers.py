@@ -1,6 +1,7 @@
 """A task that a tiny random model learns in a dozen iterations, and ways to look at a run."""
 
 import contextlib
+import os
 import statistics
 from pathlib import Path
 
@@ -32,6 +33,16 @@ def running(model, kind=GRPOConfig, /, **settings):
         yield algorithm
     finally:
         algorithm.stop()
+
+
+def reset(algorithm, model, kind=GRPOConfig, **settings):
+    assert algorithm.reset(tiny_config(model, kind, **settings).to_dict())
+
+
+def models_of(algorithm):
+    learners = algorithm.learner_group.foreach_learner(lambda it: (os.getpid(), id(it.policy)))
+    runners = algorithm.env_runner_group.foreach_env_runner(lambda it: (os.getpid(), id(it.module)))
+    return [result.get() for result in learners], runners
 
 
 def train(algorithm, iterations):

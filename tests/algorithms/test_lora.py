@@ -1,12 +1,9 @@
-import weakref
-
 import peft
 import pytest
 import torch
 import transformers
 
 from rllib_llm.errors import ConfigError
-from rllib_llm.modeling import loading
 from tests.algorithms.helpers import running, tensors_of, train
 from tests.algorithms.scores import varied_scores
 from tests.plain import branching_sequences, plain_outputs, stock_model
@@ -76,13 +73,3 @@ def test_a_second_model_is_loaded_only_for_a_kl_without_lora(
     with running(tiny_model, **settings) as algorithm:
         algorithm.train()
     assert len(calls) == loads
-
-
-def test_a_reused_process_frees_its_model_before_it_loads_the_next(tiny_model, monkeypatch):
-    with running(tiny_model) as algorithm:
-        algorithm.train()
-        old, load = weakref.ref(algorithm.env_runner.module.policy), loading.load_model
-        alive = []
-        monkeypatch.setattr(loading, "load_model", lambda name: alive.append(old()) or load(name))
-        assert algorithm.reset_config(algorithm.config.to_dict())
-    assert alive == [None]

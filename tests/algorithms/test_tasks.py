@@ -1,6 +1,8 @@
 """Tasks as users bring them, through a whole algorithm."""
 
 import json
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -82,3 +84,12 @@ def test_eval_reward_also_replaces_the_reward_of_a_mixs_part(tiny_model):
     mix = {"mix": [{"dataset": ROWS, "reward": "exact_match"}]}
     with running(tiny_model, eval_dataset=mix, eval_reward="json_schema") as algorithm:
         assert "evaluation/reward/json_schema/mean" in algorithm.evaluate()
+
+
+def test_a_run_in_one_process_does_not_start_ray(tiny_model):
+    script = (
+        "import ray, sys; from tests.algorithms.helpers import tiny_config\n"
+        "algorithm = tiny_config(sys.argv[1]).build_algo()\n"
+        "assert algorithm.train()['training_iteration'] == 1 and not ray.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", script, tiny_model], check=True)
