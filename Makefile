@@ -8,7 +8,7 @@ LOCAL := $(BIN)/python tools/local_ray.py
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 
-.PHONY: demo test test-slow test-vllm release-test bench lint format
+.PHONY: demo test test-slow test-vllm release-test bench race lint format
 
 demo: $(VENV)/.package
 	$(LOCAL) $(BIN)/rllib-llm train quickstart
@@ -33,6 +33,9 @@ endif
 
 bench: $(VENV)/.package .venv-trl/.installed
 	$(BIN)/python benchmarks/versus_trl.py --trl-python .venv-trl/bin/python $(ARGS)
+
+race: $(VENV)/.package .venv-trl/.installed
+	$(BIN)/python benchmarks/race.py --trl-python .venv-trl/bin/python $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

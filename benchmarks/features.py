@@ -3,11 +3,10 @@
 import json
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from measure import keep_ray_local, run
+from measure import run, run_named
 from workloads import MODEL, rows_of
 
 HERE = Path(__file__).parent
@@ -23,7 +22,7 @@ SHORT = {
 }
 
 
-def child(under_tune=False, iterations=ITERATIONS, **settings):
+def child(folder, under_tune=False, iterations=ITERATIONS, **settings):
     from ray import tune
 
     import rllib_llm
@@ -39,10 +38,9 @@ def child(under_tune=False, iterations=ITERATIONS, **settings):
     config = rllib_llm.GRPOConfig().update_from_dict(SHORT | settings)
     if under_tune:
         rllib_llm.init()
-        with tempfile.TemporaryDirectory() as folder:
-            options = {"storage_path": folder, "stop": {"training_iteration": iterations}}
-            callbacks = [Clock(), rllib_llm.CuratedReporter(1)]
-            tune.run(rllib_llm.GRPO, config=config, callbacks=callbacks, verbose=0, **options)
+        options = {"storage_path": folder, "stop": {"training_iteration": iterations}}
+        callbacks = [Clock(), rllib_llm.CuratedReporter(1)]
+        tune.run(rllib_llm.GRPO, config=config, callbacks=callbacks, verbose=0, **options)
     else:
         algorithm = config.build_algo()
         for _ in range(iterations):
@@ -57,20 +55,20 @@ def measure(**settings):
     return seconds, 1 - statistics.fmean(line["working"] for line in rest) / seconds
 
 
-def overhead():
+def overhead(folder):
     for name, under_tune in (("train()", False), ("under Tune", True)):
         print(
             "{}: {:.1f} s, of which overhead {:.2%}".format(name, *measure(under_tune=under_tune))
         )
 
 
-def tied_groups():
+def tied_groups(folder):
     print(
         "half the groups tie: {:.1f} s".format(measure(reward=f"{HERE}/workloads.py:ties_half")[0])
     )
 
 
-def four_turns():
+def four_turns(folder):
     settings = {
         "env": f"{HERE}/envs.py:FourQuestions",
         "dataset": None,
@@ -86,11 +84,4 @@ def four_turns():
 
 
 if __name__ == "__main__":
-    keep_ray_local()
-    if sys.argv[-1].startswith("{"):
-        child(**json.loads(sys.argv[-1]))
-        sys.exit()
-    by_name = {benchmark.__name__: benchmark for benchmark in (overhead, tied_groups, four_turns)}
-    for name in sys.argv[1:] or by_name:
-        print(name, flush=True)
-        by_name[name]()
+    run_named([overhead, tied_groups, four_turns], child)

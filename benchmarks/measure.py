@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tools.local_ray import keep_ray_local
 
-__all__ = ["Run", "keep_ray_local", "run"]
+__all__ = ["Run", "keep_ray_local", "run", "run_named"]
 
 
 @dataclass
@@ -40,3 +41,18 @@ def run(*command: object) -> Run:
             print(errors.read()[-3000:], file=sys.stderr)
             raise subprocess.CalledProcessError(process.returncode, process.args)
         return Run([json.loads(line) for line in output if line.startswith('{"')], peak / 2**30)
+
+
+def run_named(benchmarks: Sequence[Callable[..., None]], child: Callable[..., None]) -> None:
+    """The benchmarks named on the command line, or all. Given JSON instead, it calls `child`."""
+    keep_ray_local()
+    by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
+    with tempfile.TemporaryDirectory() as folder:
+        if sys.argv[-1].startswith("{"):
+            child(folder, **json.loads(sys.argv[-1]))
+            return
+        if unknown := set(sys.argv[1:]) - by_name.keys():
+            raise SystemExit(f"No benchmark {', '.join(unknown)}; there are {', '.join(by_name)}.")
+        for name in sys.argv[1:] or by_name:
+            print(name, flush=True)
+            by_name[name](folder)

@@ -4,12 +4,11 @@ import json
 import random
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
-from measure import keep_ray_local, run
+from measure import run, run_named
 
 HERE = Path(__file__).parent
 GIB = 2**30
@@ -116,15 +115,5 @@ def overlap(folder):
     )
 
 
-BENCHMARKS = (large_dataset, flat_memory, more_prompts, long_response, overlap)
-
 if __name__ == "__main__":
-    keep_ray_local()
-    with tempfile.TemporaryDirectory() as scratch:
-        if sys.argv[-1].startswith("{"):
-            child(scratch, **json.loads(sys.argv[-1]))
-            sys.exit()
-        by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
-        for name in sys.argv[1:] or by_name:
-            print(name, flush=True)
-            by_name[name](scratch)
+    run_named([large_dataset, flat_memory, more_prompts, long_response, overlap], child)

@@ -58,11 +58,10 @@ class Clock(TrainerCallback):
 def main(name: str, rows_file: str, iterations: str, settings: str = "{}") -> None:
     workload, clock = WORKLOADS[name], Clock()
     config = trl_config(
-        workload.prompts_per_iteration,
         learning_rate=LEARNING_RATE,
         max_completion_length=workload.max_response_tokens,
         max_steps=int(iterations),
-        **json.loads(settings),
+        **{"prompts": workload.prompts_per_iteration} | json.loads(settings),
     )
     rows = [json.loads(line) for line in Path(rows_file).read_text().splitlines()]
     trainer = GRPOTrainer(

@@ -2,19 +2,18 @@
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from measure import Run, keep_ray_local, run
-from workloads import WORKLOADS, rows_of
+from workloads import GENERATIONS, WORKLOADS, rows_of
 
 HERE = Path(__file__).parent
 PARAMETERS = 134_515_008
 FLOP_PER_PARAMETER_AND_TOKEN = 8  # 2 to sample it, and 6 to train on it
-# Sequences per micro-batch: the fastest that --tune-trl found.
-TRL_MICRO_BATCH = {"short": 4, "fewshot": 1, "long": 2}
 
 
 def main() -> None:
@@ -37,18 +36,19 @@ def main() -> None:
 def compare(name: str, rows: str, arguments: argparse.Namespace) -> None:
     shared = (name, rows, arguments.iterations)
 
-    def trl(micro_batch: int) -> Run:
-        settings = json.dumps({"micro_batch": micro_batch})
-        return run(arguments.trl_python, HERE / "side_trl.py", *shared, settings)
+    def trl(**settings: int) -> Run:
+        return run(arguments.trl_python, HERE / "side_trl.py", *shared, json.dumps(settings))
 
     if arguments.tune_trl:
+        prompts = math.ceil(max(arguments.tune_trl) / GENERATIONS)  # more would only repeat them
         for size in arguments.tune_trl:
-            print(f"{name}, TRL with micro-batches of {size}: {describe([trl(size)])}", flush=True)
+            outcome = describe([trl(micro_batch=size, prompts=prompts)])
+            print(f"{name}, {prompts} prompts, micro-batches of {size}: {outcome}", flush=True)
         return
     ours, theirs = [], []
     for _ in range(arguments.rounds):
         ours.append(run(sys.executable, HERE / "side_ours.py", *shared))
-        theirs.append(trl(TRL_MICRO_BATCH[name]))
+        theirs.append(trl(micro_batch=WORKLOADS[name].trl_micro_batch))
     speed_up = median(theirs, "seconds") / median(ours, "seconds")
     token_ratio = median(ours, "generated") / median(theirs, "generated")
     limit_s = median(ours, "distinct") * PARAMETERS * FLOP_PER_PARAMETER_AND_TOKEN / peak_flops()

@@ -16,9 +16,15 @@ ROWS = 256
 class Workload:
     prompts_per_iteration: int
     max_response_tokens: int
+    trl_micro_batch: int
+    """In sequences: the fastest that `versus_trl.py --tune-trl` found."""
 
 
-WORKLOADS = {"short": Workload(8, 16), "fewshot": Workload(2, 64), "long": Workload(4, 192)}
+WORKLOADS = {
+    "short": Workload(8, 16, 8),
+    "fewshot": Workload(2, 64, 1),
+    "long": Workload(4, 192, 2),
+}
 
 
 def rows_of(name: str, gsm8k: Path | None) -> list[dict[str, object]]:
