@@ -11,7 +11,8 @@ from typing import Any
 
 from measure import keep_ray_local, run
 
-GOAL, EVALUATION_INTERVAL, MAX_ITERATIONS = 0.8, 2, 40
+GOAL, MAX_ITERATIONS = 0.8, 40
+EVALUATION_INTERVAL = 5  # as in quickstart.yaml
 SCORE = "evaluation/score/mean"
 
 
