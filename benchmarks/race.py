@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -28,12 +29,14 @@ def main() -> None:
         for name, side in sides.items():
             start, last = time.time(), side(seed)
             taken = last["timestamp"] - start
-            seconds[name].append(taken if last[SCORE] >= GOAL else float("inf"))
+            seconds[name].append(taken if last[SCORE] >= GOAL else math.inf)
             iterations = last["training_iteration"]
             print(
                 f"seed {seed}, {name}: {last[SCORE]:.2f} at {iterations}, {taken:.0f} s", flush=True
             )
     our_time, their_time = map(statistics.median, seconds.values())
+    if math.inf in (our_time, their_time):
+        raise SystemExit(f"A side's median run missed {GOAL} in {MAX_ITERATIONS} iterations.")
     print(
         f"medians {our_time:.0f} s and {their_time:.0f} s: {their_time / our_time:.1f} times sooner"
     )
@@ -51,7 +54,8 @@ def ours(seed: int) -> Any:
         command = [sys.executable, "-m", "rllib_llm", "train", "quickstart", "--output", folder]
         run(*command, *(f"--set={key}={value}" for key, value in changes.items()))
         [results] = Path(folder).glob("*/*/result.json")
-        return json.loads(results.read_text().splitlines()[-1])
+        last = json.loads(results.read_text().splitlines()[-1])
+        return last | {"timestamp": last["timestamp"] + 1}  # Tune rounds it down
 
 
 def trl(seed: int, python: str) -> Any:

@@ -1,6 +1,7 @@
 """TRL's side of `race.py`: prints one JSON line per evaluation. Runs in TRL's environment."""
 
 import json
+import os
 import runpy
 import statistics
 import sys
@@ -54,6 +55,7 @@ def main(seed: int, goal: float, interval: int, max_iterations: int) -> None:
                 print(json.dumps(line | {"evaluation/score/mean": score}), flush=True)
                 control.should_training_stop |= score >= goal
 
+    torch.set_num_threads(len(os.sched_getaffinity(0)))  # as a trial of ours has
     config = trl_config(
         SIZES.prompts_per_iteration,
         SIZES.trl_micro_batch,

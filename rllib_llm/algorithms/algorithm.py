@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from ray.rllib.callbacks.utils import make_callback
 
 from rllib_llm.algorithms import results
 from rllib_llm.algorithms.lifecycle import Lifecycle
@@ -231,3 +232,11 @@ class TextAlgorithm(Lifecycle):
     def _show_progress(self, phase: str) -> None:
         if self._runners.local:
             self._runners.local.on_progress = self._journal.progress(phase)
+
+    def _callback(self, name: str, **arguments: Any) -> None:
+        make_callback(
+            name,
+            callbacks_objects=self.callbacks,
+            callbacks_functions=getattr(self.config, f"callbacks_{name}"),
+            kwargs={"algorithm": self, "metrics_logger": self.metrics, **arguments},
+        )

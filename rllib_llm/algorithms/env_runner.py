@@ -13,6 +13,7 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils.debug import update_global_seed_if_necessary
 
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.resources import use_assigned_cpus
@@ -75,6 +76,11 @@ class TextEnvRunner(EnvRunner):
             self.module.to(torch.device("cuda" if on_gpu else "cpu"))
         engine_class = TreeEngine if self.module.policy.uses_tree else PlainEngine
         self._engine = engine_class(self.module.policy, **(self.config.engine_kwargs or {}))
+
+    def start_over(self, config: Any) -> None:
+        """For a new trial. Seeded as RLlib seeds a new runner, for envs that draw at random."""
+        self.config = config
+        update_global_seed_if_necessary("torch", config.seed + (self.worker_index or 0))
 
     def open_task(self, task: TaskSpec) -> None:
         if task.id != self._task_id:

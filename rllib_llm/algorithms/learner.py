@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.utils.debug import update_global_seed_if_necessary
 from torch import Tensor
 
 from rllib_llm.algorithms.ray_private import LearnerOverrides
@@ -83,6 +84,7 @@ class TextLearner(LearnerOverrides, TorchLearner):
     def start_over(self, config: Any) -> None:
         """For a new trial: as if just built from `config`, which asks for the same models."""
         self.config = config
+        update_global_seed_if_necessary("torch", config.seed)
         self._objective = Recipe(config).objective
         self.optimizer.clear()  # first, to make room for the weights that are read
         self.text_module.restore_initial_weights()

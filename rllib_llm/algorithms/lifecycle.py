@@ -10,7 +10,7 @@ from typing import Any
 import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.tune import PlacementGroupFactory
 
 from rllib_llm.algorithms import persistence, ray_private, shipping
@@ -37,7 +37,7 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
     config: Any
     learner_group: Any
     env_runner_group: Any
-    _keeps_actors = False
+    _keeps_actors = _actors_are_sound = False
 
     def __init__(self, config: Any = None, **kwargs: Any):
         super().__init__(config=self._resolved(config), **kwargs)
@@ -83,11 +83,12 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
             self._journal.note(note)
         if config.prefix_tree and (reason := self._learners.info.plain_reason):
             self._journal.note(f"This model takes the slower plain path, because {reason}.")
+        self._actors_are_sound = True
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """For Tune's `reuse_actors`. Actors and their models are kept where the new config fits."""
         config = self._resolved(new_config)
-        self._keeps_actors = actors_fit(self._trial_config, config)
+        self._keeps_actors = self._actors_are_sound and actors_fit(self._trial_config, config)
         if self._keeps_actors:
             self._sampler.seek(0)  # waits for runners that are sampling ahead
             self._end_trial()
@@ -179,6 +180,7 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
         return []  # `Runners` does it within the iteration
 
     def cleanup(self) -> None:
+        self._actors_are_sound = False
         try:
             self._end_trial()
         finally:
@@ -223,11 +225,12 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
             self._publish_weights()  # vLLM starts from the base model
 
     def _rewind_actors(self) -> None:
-        ray_private.set_up_without_actors(self)
+        self.evaluation_config = self.config.get_evaluation_config_object()
+        update_global_seed_if_necessary("torch", self.config.seed)
         self._learners.start_over(self.config)
         self._runners = Runners(self.env_runner_group, self.config)
+        self._runners.start_over()
         self._publish_weights()
-        self._callback("on_algorithm_init")
 
     def _end_trial(self) -> None:
         try:
@@ -237,22 +240,14 @@ class Lifecycle(ray_private.AlgorithmOverrides, Algorithm):
             self._sampler.close()
             self._journal.close()
 
-    def _callback(self, name: str, **arguments: Any) -> None:
-        make_callback(
-            name,
-            callbacks_objects=self.callbacks,
-            callbacks_functions=getattr(self.config, f"callbacks_{name}"),
-            kwargs={"algorithm": self, "metrics_logger": self.metrics, **arguments},
-        )
-
     def _begin_iteration(self) -> None:
         if not self._has_begun:
             self._journal.rewind(self._totals.iterations, self._totals.episodes)
-        self._has_begun, self._is_whole = True, False
+        self._has_begun, self._is_whole, self._actors_are_sound = True, False, False
 
     def _end_iteration(self) -> None:
         """Only a model that has come through its last iteration is exported at the end."""
-        self._is_whole = True
+        self._is_whole = self._actors_are_sound = True
 
     def _publish_weights(self) -> None:
         shared = self._learners.local and self._runners.local

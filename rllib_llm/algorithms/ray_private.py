@@ -10,8 +10,6 @@ from unittest import mock
 import ray
 from ray import tune
 from ray.rllib.env import env_runner_group
-from ray.rllib.utils import force_list
-from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.train._internal.checkpoint_manager import _TrainingResult
 from ray.tune.registry import ENV_CREATOR, _global_registry
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
@@ -70,14 +68,6 @@ class LearnerOverrides:
     def _make_modules_ddp_if_necessary(self) -> None:
         if self.config.sharding == "ddp":
             super()._make_modules_ddp_if_necessary()  # type: ignore[misc]
-
-
-def set_up_without_actors(algorithm: Any) -> None:
-    """What `Algorithm.setup` does besides building the runners and the learners."""
-    config = algorithm.config
-    update_global_seed_if_necessary(config.framework_str, config.seed)
-    algorithm.callbacks = [kind() for kind in force_list(config.callbacks_class)]
-    algorithm.evaluation_config = config.get_evaluation_config_object()
 
 
 def stop_syncing_runner_states(config: Any) -> None:

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
 from rllib_llm.algorithms import ray_private
+from rllib_llm.algorithms.env_runner import TextEnvRunner
+from rllib_llm.algorithms.learner import TextLearner
 from rllib_llm.algorithms.portable_values import unwrapped
 from rllib_llm.algorithms.recipe import Recipe
 from rllib_llm.algorithms.settings import SETTINGS
@@ -19,7 +23,14 @@ BUILT_INTO_VLLM = {
 
 
 def actors_fit(old: Any, new: Any) -> bool:
-    return _built_from(old) == _built_from(new)
+    return _is_stock(old) and _is_stock(new) and _built_from(old) == _built_from(new)
+
+
+def _is_stock(config: Any) -> bool:
+    """Users' own classes and callbacks may read any key, and change a model past our undoing."""
+    callbacks = [value for key, value in vars(config).items() if key.startswith("callbacks_on_")]
+    classes = config.env_runner_cls, config.learner_class, config.callbacks_class
+    return classes == (TextEnvRunner, TextLearner, RLlibCallback) and not any(callbacks)
 
 
 def _built_from(config: Any) -> dict[str, Any]:

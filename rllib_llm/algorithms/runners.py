@@ -31,6 +31,12 @@ class Runners:
         """Tells a call under way on another thread that runners now go away for good."""
         self._closed = True
 
+    def start_over(self) -> None:
+        config = self._config
+        self._group.foreach_env_runner(
+            lambda runner: runner.start_over(config), timeout_seconds=MIN_TIMEOUT_S
+        )
+
     def sample(self, request: SampleRequest) -> list[Group]:
         if self.local:
             return list(self._group.foreach_env_runner(lambda runner: runner.sample(request))[0])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rllib_llm.modeling.cpu.linear import CpuLinear
+from rllib_llm.modeling.cpu.linear import is_bare_product
 
 _ADJUSTMENTS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
@@ -14,9 +14,7 @@ def plain_head_weight(model: Any) -> Tensor | None:
     """The head's weight, if the logits are the product of a `CpuLinear` and nothing more."""
     config, head = model.config.get_text_config(), model.get_output_embeddings()
     is_adjusted = any(getattr(config, name, None) for name in _ADJUSTMENTS)
-    return (
-        head.weight if type(head) is CpuLinear and head.bias is None and not is_adjusted else None
-    )
+    return head.weight if is_bare_product(head) and not is_adjusted else None
 
 
 def apply_head(model: Any, features: Tensor) -> Tensor:

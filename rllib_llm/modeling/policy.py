@@ -80,7 +80,7 @@ class Policy(nn.Module):
 
     def _logprobs(self, features: Tensor, batch: PackedBatch, temperature: float) -> Any:
         weight = plain_head_weight(self.model) if self._separable_head else None
-        if weight is not None and applies(features, weight):
+        if weight is not None and len(batch.targets) and applies(features, weight):
             return sliced_logprobs(features, weight, batch.predictors, batch.targets, temperature)
         vocabulary_size = self.model.config.get_text_config().vocab_size
         return chunked_logprobs(

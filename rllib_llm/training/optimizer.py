@@ -76,6 +76,7 @@ class Optimizer:
 
     def clear(self) -> None:
         self.adam.state.clear()
+        self.adam.zero_grad()  # an update that was interrupted leaves some
 
     def _move_moments(self, to_host: bool) -> None:
         for weight, state in self.adam.state.items() if self._offload else ():

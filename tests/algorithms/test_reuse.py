@@ -1,11 +1,11 @@
 """`reset_config`, which Tune calls between the trials of one process."""
 
+import random
 import shutil
 import weakref
 
 import pytest
 import torch
-from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_llm import GRPOConfig, TextPPOConfig
 from rllib_llm.modeling import loading
@@ -17,10 +17,13 @@ NEXT = {"lr": 3e-3, "temperature": 0.8, "reward": varied_scores, "generations_pe
 
 
 def outcome_of(algorithm):
+    draws = algorithm.env_runner_group.foreach_env_runner(
+        lambda runner: random.random() + runner.config.temperature, local_env_runner=False
+    )
     results = train(algorithm, 2)
     keys = ("training_iteration", "critic/score/mean", "actor/grad_norm", "evaluation/score/mean")
     numbers = [result[key] for result in results for key in keys]
-    return numbers, tensors_of(algorithm), tensors_of(algorithm, "optimizer")
+    return draws, numbers, tensors_of(algorithm), tensors_of(algorithm, "optimizer")
 
 
 REMOTE = {"num_env_runners": 1, "num_learners": 2, "sharding": "fsdp", "max_staleness": 1}
@@ -32,7 +35,7 @@ REMOTE = {"num_env_runners": 1, "num_learners": 2, "sharding": "fsdp", "max_stal
         (GRPOConfig, {"kl_coeff": 0.1}, {"seed": 3, "kl_coeff": 0.2}),
         (GRPOConfig, {"lora_rank": 2, "kl_coeff": 0.1}, {}),
         (TextPPOConfig, {}, {}),
-        pytest.param(GRPOConfig, REMOTE, {}, marks=pytest.mark.slow),
+        pytest.param(GRPOConfig, REMOTE, {"seed": 3}, marks=pytest.mark.slow),
     ],
 )
 def test_the_next_trial_keeps_the_models_and_runs_as_a_fresh_one(tiny_model, kind, both, changed):
@@ -70,18 +73,36 @@ def test_a_model_that_does_not_fit_is_freed_before_the_next_loads(tiny_model, ch
     assert alive == [None]
 
 
-def test_callbacks_start_afresh(tiny_model):
-    class Recorder(RLlibCallback):
-        def on_algorithm_init(self, **_):
-            self.seen = []
+def test_a_callback_meets_a_new_model_in_each_trial(tiny_model):
+    def double(algorithm, **_):
+        algorithm.env_runner.module.policy.model.get_input_embeddings().weight.mul_(2)
 
-        def on_train_result(self, result, **_):
-            self.seen.append(result["training_iteration"])
+    settings = {"lora_rank": 2, "callbacks_on_algorithm_init": double}
+    with running(tiny_model, **settings) as algorithm:
+        expected = algorithm.train()["actor/entropy"]
+        reset(algorithm, tiny_model, **settings)
+        assert algorithm.train()["actor/entropy"] == expected
 
-    with running(tiny_model, callbacks_class=Recorder) as algorithm:
-        train(algorithm, 2)
-        [first], before = algorithm.callbacks, models_of(algorithm)
-        reset(algorithm, tiny_model, callbacks_class=Recorder)
+
+def interrupt_a_backward_pass(algorithm):
+    def interrupt(gradient):
+        handle.remove()
+        raise KeyboardInterrupt
+
+    first_norm = algorithm.env_runner.module.policy.model.model.layers[0].input_layernorm
+    handle = first_norm.weight.register_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
         algorithm.train()
-        assert models_of(algorithm) == before
-        assert (first.seen, algorithm.callbacks[0].seen) == ([1, 2], [1])
+
+
+@pytest.mark.parametrize("way_back", ["reset", "restore"])
+def test_an_interrupted_update_leaves_no_gradient_behind(tiny_model, tmp_path, way_back):
+    with running(tiny_model, **NEXT) as algorithm:
+        checkpoint = algorithm.save_to_path(tmp_path / "checkpoint")
+        expected = algorithm.train()["actor/grad_norm"]
+        interrupt_a_backward_pass(algorithm)
+        if way_back == "reset":
+            reset(algorithm, tiny_model, **NEXT)
+        else:
+            algorithm.restore_from_path(checkpoint)
+        assert algorithm.train()["actor/grad_norm"] == expected

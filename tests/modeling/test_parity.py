@@ -86,6 +86,16 @@ def test_our_cpu_layers_under_checkpointing_and_lora(tiny_model, options, reques
     torch.testing.assert_close(gradients_in_place(), expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("layer", ["lm_head", "model.layers.0.mlp.down_proj"])
+def test_our_cpu_layers_do_not_skip_a_users_hook(tiny_model, layer, cpu_layers):
+    policy, stock = load_policy(ModelSpec(tiny_model)), stock_model(tiny_model)
+    for model in (policy.model, stock):
+        model.get_submodule(layer).register_forward_hook(lambda module, inputs, output: 2 * output)
+    sequences = branching_sequences()
+    found = policy(policy.pack(sequences), 1.0)[:2]
+    torch.testing.assert_close(found, plain_outputs(stock, sequences), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_across_many_attention_blocks_and_logit_chunks(name, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tree_attention, "CPU_BLOCK_SIZE", 7)

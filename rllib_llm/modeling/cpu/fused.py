@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from rllib_llm.modeling.cpu import products
-from rllib_llm.modeling.cpu.linear import applies, gradient_for
+from rllib_llm.modeling.cpu.linear import applies, gradient_for, is_bare_product
 
 
 def rms_norm(module: Any, inputs: Tensor) -> Any:
@@ -19,10 +19,11 @@ def rms_norm(module: Any, inputs: Tensor) -> Any:
 
 
 def gated_mlp(module: Any, inputs: Tensor) -> Any:
-    if not applies(inputs, module.down_proj.weight) or not torch.is_grad_enabled():
+    down = module.down_proj
+    if not (torch.is_grad_enabled() and is_bare_product(down) and applies(inputs, down.weight)):
         return type(module).forward(module, inputs)
     gate, up = (layer(inputs).flatten(0, -2) for layer in (module.gate_proj, module.up_proj))
-    return _GatedProduct.apply(gate, up, module.down_proj.weight).view(*inputs.shape[:-1], -1)
+    return _GatedProduct.apply(gate, up, down.weight).view(*inputs.shape[:-1], -1)
 
 
 def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_llm.modeling.cpu import products
+from rllib_llm.modeling.cpu.torch_private import has_hooks
 
 _in_place = ContextVar("in_place", default=False)
 
@@ -48,6 +49,11 @@ class CpuEmbedding(nn.Embedding):
             return super().forward(ids)
         output: Tensor = _Lookup.apply(ids, self.weight, self.padding_idx)
         return output
+
+
+def is_bare_product(layer: nn.Module) -> bool:
+    """Whether its weight may be used in place of calling it."""
+    return type(layer) is CpuLinear and layer.bias is None and not has_hooks(layer)
 
 
 def gradient_for(weight: Tensor, output_grad: Tensor, rows: Tensor) -> Tensor | None:

@@ -30,3 +30,8 @@ def flash_attention_gradients(grad: Tensor, *saved: Tensor, mask: Tensor, scale:
     """`saved` is what went into `flash_attention`, then what came out."""
     backward = getattr(_aten, f"{_FLASH}_backward")
     return backward(grad, *saved, 0.0, False, attn_mask=mask, scale=scale)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, kind, True) for kind in kinds)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_llm.modeling.cpu.fused import gated_mlp, rms_norm
-from rllib_llm.modeling.cpu.linear import CpuEmbedding, CpuLinear
+from rllib_llm.modeling.cpu.linear import CpuEmbedding, CpuLinear, is_bare_product
 
 # A smaller layer does not earn back the kernel that is compiled for it.
 MIN_WEIGHTS = 2**16
@@ -23,7 +23,7 @@ def tune_for_cpu(model: nn.Module) -> None:
             module.__class__ = replacement
     for module in model.modules():
         name, down = type(module).__name__, getattr(module, "down_proj", None)
-        if name.endswith("MLP") and type(down) is CpuLinear and down.bias is None:
+        if name.endswith("MLP") and down is not None and is_bare_product(down):
             _replace_if_equal(module, gated_mlp, down.out_features)
         elif name.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
             _replace_if_equal(module, rms_norm, _size_of(module))
