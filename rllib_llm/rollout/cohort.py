@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rllib_llm.modeling.attention import AttentionOptions
+from rllib_llm.modeling.cpu.kernels import built_kernels, can_attend
 from rllib_llm.modeling.prefix_tree import Ids
 from rllib_llm.modeling.transfer import on_device
 from rllib_llm.rollout.engine import Request
@@ -49,6 +50,7 @@ class Cohort:
         gather = np.zeros(distances.shape, np.int64)
         gather[distances >= 0] = np.concatenate(slots)
         self._distances = self._on_device(distances)
+        self._context_lengths = self._on_device(lengths)
         index = self._on_device(gather)
         self._contexts = [
             [
@@ -82,6 +84,11 @@ class Cohort:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
+        is_plain = self._contexts and options.window is None and options.softcap is None
+        if is_plain and can_attend(query, key, value) and (kernels := built_kernels()):
+            held = self._contexts[layer], self._append(layer, key, value)
+            lengths = self._context_lengths, self._reply_length
+            return kernels.attend(query, *held, self._seat_of_row, *lengths, options.scale)
         # Scores can be in the hundreds, where bf16 is off by 1. Fused kernels also use fp32.
         with torch.autocast(self._device.type, enabled=False):
             return self._attend(layer, query.float(), key.float(), value, options)
@@ -146,6 +153,7 @@ class Cohort:
                 for held in layer
             ]
         self._distances = self._distances[line_index]
+        self._context_lengths = self._context_lengths[line_index]
         self._shape, self._seats = shape, lines * shape[1] + columns
 
     def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:

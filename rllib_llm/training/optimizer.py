@@ -32,6 +32,13 @@ class Optimizer:
         actor = [w for name, w in self._weights.items() if not name.startswith("value_head.")]
         self.adam = torch.optim.AdamW([{"params": actor}, {"params": critic}], fused=True)
 
+    def reserve_moments(self) -> None:
+        """On a CPU. Made after a backward pass, they would take its room and cost the next anew."""
+        for weight in self._weights.values():
+            if weight.is_cpu and not self.adam.state.get(weight):
+                moments = {key: torch.zeros_like(weight) for key in MOMENTS}
+                self.adam.state[weight] = {"step": torch.zeros(()), **moments}
+
     @torch.no_grad()
     def step(self, settings: StepSettings) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""

@@ -65,6 +65,7 @@ class Updater:
 
     def update(self, request: UpdateRequest) -> UpdateReport:
         report = UpdateReport()
+        self._optimizer.reserve_moments()
         self._find_old_logprobs(request, report)
         for step, settings in enumerate(request.steps):
             with nullcontext() if self._team.has_hooks else accumulating_in_place():

@@ -75,7 +75,9 @@ def test_a_model_that_does_not_fit_is_freed_before_the_next_loads(tiny_model, ch
 
 def test_a_callback_meets_a_new_model_in_each_trial(tiny_model):
     def double(algorithm, **_):
-        algorithm.env_runner.module.policy.model.get_input_embeddings().weight.mul_(2)
+        algorithm.learner_group.foreach_learner(
+            lambda learner: learner.policy.model.get_input_embeddings().weight.mul_(2)
+        )
 
     settings = {"lora_rank": 2, "callbacks_on_algorithm_init": double}
     with running(tiny_model, **settings) as algorithm:

@@ -10,35 +10,46 @@ from torch import nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from rllib_llm.modeling.cpu import products, streaming
+from rllib_llm.modeling.cpu import kernels, products
 from rllib_llm.modeling.cpu.linear import CpuEmbedding, CpuLinear, accumulating_in_place
 from rllib_llm.modeling.cpu.torch_private import HAS_ONEDNN
 from rllib_llm.modeling.cpu.tuning import tune_for_cpu
 
+needs_kernels = pytest.mark.skipif(not kernels.is_supported(), reason="they need gcc and AVX2")
 
+
+@needs_kernels
 @pytest.mark.parametrize("lanes", [8, 16])
-def test_the_kernel_multiplies_matrices_of_any_shape(lanes):
-    if not streaming.is_supported():
-        pytest.skip("the kernel needs gcc and AVX2")
-    product = streaming.build(f"-DLANES={lanes}")
+def test_the_kernels_multiply_matrices_of_any_shape(lanes):
+    built = kernels.Kernels(f"-DLANES={lanes}")
     torch.manual_seed(0)
-    shapes = itertools.product([0, 1, 8, 9, 16, 17, 33, 150], [1, 65, 700], [0, 1, 7, 12, 13, 50])
-    for count, inputs, outputs in shapes:
+    shapes = [0, 1, 8, 9, 16, 17, 33, 300], [0, 1, 65, 768], [0, 1, 7, 12, 13, 50]
+    for count, inputs, outputs in itertools.product(*shapes):
         rows, weight = torch.randn(inputs, count).T, torch.randn(outputs, inputs)
-        torch.testing.assert_close(product(rows, weight), rows @ weight.T, atol=3e-4, rtol=0)
+        torch.testing.assert_close(built.multiply(rows, weight), rows @ weight.T, atol=3e-4, rtol=0)
+        # The lines around it show a write out of bounds.
+        grad, total = torch.randn(count, outputs), torch.ones(outputs + 2, inputs)
+        built.add_gradient(total[1:-1], grad, rows)
+        expected = 1 + nn.functional.pad(grad, (1, 1)).T @ rows
+        torch.testing.assert_close(total, expected, atol=3e-4, rtol=0)
     with pytest.raises(RuntimeError, match="shapes"):
-        product(torch.ones(2, 3), torch.ones(2, 4))
+        built.multiply(torch.ones(2, 3), torch.ones(2, 4))
+    with pytest.raises(RuntimeError):
+        built.add_gradient(torch.ones(3, 3), torch.ones(2, 3), torch.ones(2, 4))
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
-def test_a_kernel_that_does_not_build_is_left_out(compiler, monkeypatch):
-    monkeypatch.setattr(streaming, "COMMAND", (compiler,))
-    assert streaming.streaming_product.__wrapped__() is None
+def test_kernels_that_do_not_build_are_left_out(compiler, monkeypatch):
+    monkeypatch.setattr(kernels, "COMMAND", (compiler,))
+    assert kernels.built_kernels.__wrapped__() is None
 
 
-def test_a_kernel_that_is_wrong_is_left_out(monkeypatch):
-    monkeypatch.setattr(streaming, "build", lambda: lambda rows, weight: weight @ rows.T)
-    assert streaming.streaming_product.__wrapped__() is None
+@needs_kernels
+@pytest.mark.parametrize("name", ["multiply", "add_gradient"])
+def test_kernels_that_are_wrong_are_left_out(name, monkeypatch):
+    assert kernels.built_kernels() is not None
+    monkeypatch.setattr(kernels.Kernels, name, lambda *_: torch.zeros(1))
+    assert kernels.built_kernels.__wrapped__() is None
 
 
 @pytest.mark.parametrize("onednn", {False, HAS_ONEDNN})
@@ -47,7 +58,7 @@ def test_a_kernel_that_is_wrong_is_left_out(monkeypatch):
 def test_a_linear_layer_equals_torchs_on_every_path(frozen, kernel, onednn, monkeypatch):
     monkeypatch.setattr(products, "PREFERS_ONEDNN", onednn)
     if not kernel:
-        monkeypatch.setattr(products, "streaming_product", lambda: None)
+        monkeypatch.setattr(products, "built_kernels", lambda: None)
     torch.manual_seed(0)
     plain = nn.Linear(200, 400).requires_grad_(not frozen)
     fast = tuned(plain)

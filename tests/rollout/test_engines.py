@@ -4,8 +4,10 @@ import torch
 import transformers
 
 from rllib_llm.errors import ModelError
+from rllib_llm.modeling.cpu import kernels
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.source import ModelSpec
+from rllib_llm.rollout import cohort
 from rllib_llm.rollout.engine import Request, Sampling
 from rllib_llm.rollout.plain_engine import PlainEngine
 from rllib_llm.rollout.sampling import sample_tokens
@@ -102,6 +104,21 @@ def test_a_later_turn_computes_only_what_is_new(name, tmp_path_factory):
         second = finish(engine, requests_for(longer, samples=1))
     assert sum(counts) <= sum(2 + len(request.token_ids) for request in second)
     assert_log_probs_are_the_models(folder, second)
+
+
+@pytest.mark.skipif(not kernels.is_supported(), reason="it needs gcc and AVX2")
+@pytest.mark.parametrize(("head_size", "lanes"), [(64, 8), (64, 16), (128, 8), (128, 16)])
+def test_the_decoding_kernel_over_two_turns(tmp_path, monkeypatch, head_size, lanes):
+    built, calls = kernels.Kernels(f"-DLANES={lanes}"), []
+    monkeypatch.setattr(cohort, "built_kernels", lambda: calls.append(1) or built)
+    folder = save_tiny_model(tmp_path, head_dim=head_size)
+    engine = TreeEngine(load_policy(ModelSpec(folder)))
+    with engine.session(Sampling()):
+        first = finish(engine, requests_for(samples=5, may_continue=True))
+        longer = [[*request.context, *request.token_ids, 30] for request in first]
+        second = finish(engine, requests_for(longer, samples=2))
+    assert calls and max(len(request.token_ids) for request in second) > 16
+    assert_log_probs_are_the_models(folder, first + second)
 
 
 def test_requests_may_join_while_others_decode(tiny_model, policy):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_llm.modeling.cpu import products
+from rllib_llm.modeling.cpu.kernels import are_cpu_fp32
 from rllib_llm.modeling.cpu.torch_private import has_hooks
 
 _in_place = ContextVar("in_place", default=False)
@@ -28,8 +29,7 @@ def accumulating_in_place() -> Iterator[None]:
 
 
 def applies(*tensors: Tensor) -> bool:
-    is_fp32 = all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in tensors)
-    return is_fp32 and not torch.is_autocast_enabled("cpu")
+    return are_cpu_fp32(*tensors) and not torch.is_autocast_enabled("cpu")
 
 
 class CpuLinear(nn.Linear):

@@ -7,7 +7,7 @@ AVX-512.
 import torch
 from torch import Tensor
 
-from rllib_llm.modeling.cpu.streaming import streaming_product
+from rllib_llm.modeling.cpu.kernels import built_kernels
 from rllib_llm.modeling.cpu.torch_private import HAS_ONEDNN, onednn_product
 
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -18,8 +18,8 @@ SWAPPED_ROWS = range(16, 129) if HAS_AVX512 else range(4, 65)
 
 
 def forward_product(rows: Tensor, weight: Tensor) -> Tensor:
-    if (len(rows) <= FEW_ROWS or not PREFERS_ONEDNN) and (streaming := streaming_product()):
-        return streaming(rows, weight)
+    if (len(rows) <= FEW_ROWS or not PREFERS_ONEDNN) and (kernels := built_kernels()):
+        return kernels.multiply(rows, weight)
     if len(rows) in SWAPPED_ROWS and HAS_ONEDNN:
         return onednn_product(weight, rows.contiguous()).T.contiguous()
     return large_product(rows, weight)
@@ -34,7 +34,9 @@ def weight_gradient(output_grad: Tensor, rows: Tensor) -> Tensor:
 
 
 def add_weight_gradient(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
-    if PREFERS_ONEDNN:
+    if kernels := built_kernels():
+        kernels.add_gradient(total, output_grad, rows)
+    elif PREFERS_ONEDNN:
         total += weight_gradient(output_grad, rows)
     else:
         total.addmm_(output_grad.T, rows)
