@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class Kernels:
         for function in (self._library.multiply, self._library.add_gradient):
             function.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_long] * 3, ctypes.c_int]
             function.restype = None
-        sizes = [*[ctypes.c_long] * 9, ctypes.c_float, ctypes.c_int]
+        sizes: list[Any] = [*[ctypes.c_long] * 9, ctypes.c_float, ctypes.c_int]
         self._library.attend.argtypes = [*[ctypes.c_void_p] * 9, *sizes]
         self._library.attend.restype = None
 
