@@ -1,7 +1,6 @@
 """The three matrix products of a linear layer, each through what is fastest for its shape.
 
-PyTorch sends fp32 products to MKL, which reaches half of oneDNN's speed on an AMD processor with
-AVX-512.
+PyTorch sends fp32 products to MKL, which is slower than oneDNN on an AMD processor with AVX-512.
 """
 
 import torch
