@@ -1,4 +1,5 @@
 import atexit
+import functools
 import os
 import shutil
 import tempfile
@@ -48,3 +49,20 @@ def ray_cluster():
     yield cluster
     ray.shutdown()
     cluster.shutdown()
+
+
+@pytest.fixture(scope="session")
+def build_kernels():
+    from rllib_llm.modeling.cpu import kernels
+
+    if not kernels.is_supported():
+        pytest.skip("it needs gcc and AVX2")
+    return functools.cache(kernels.Kernels)
+
+
+@pytest.fixture(params=[8, 16], ids=["AVX2", "AVX-512"])
+def each_vector_width(request, build_kernels, monkeypatch):
+    """The CPU kernels as they are laid out for either kind of processor."""
+    built = build_kernels(f"-DLANES={request.param}")
+    monkeypatch.setattr("rllib_llm.modeling.cpu.kernels.built_kernels", lambda: built)
+    return built

@@ -4,6 +4,7 @@ A block is a run of nodes in depth-first order. Whatever it can see before itsel
 its first node, so its keys are one path and the block itself, however large the tree.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +14,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from rllib_llm.modeling.attention import AttentionOptions
-from rllib_llm.modeling.cpu.linear import applies
-from rllib_llm.modeling.cpu.torch_private import (
-    HAS_FLASH_ATTENTION,
-    flash_attention,
-    flash_attention_gradients,
-)
+from rllib_llm.modeling.cpu.attention import Nodes, TreeKernel, can_attend
 from rllib_llm.modeling.prefix_tree import Ids, PrefixTree
 from rllib_llm.modeling.transfer import on_device
 
 # Larger blocks compute more masked pairs; smaller ones launch more kernels.
-CPU_BLOCK_SIZE = 64
+CPU_BLOCK_SIZE = 128
 GPU_BLOCK_SIZE = 1024
-DEEP_TREE = 512
-MAX_KEPT_BIASES = 2**22
 
 
 @dataclass(frozen=True)
@@ -41,49 +35,42 @@ class TreeAttention:
     """Takes keys and values for all nodes, and queries for `query_nodes` (by default all)."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, query_nodes: Ids | None = None):
-        queries = np.arange(len(tree)) if query_nodes is None else query_nodes
-        size = CPU_BLOCK_SIZE if device.type == "cpu" else GPU_BLOCK_SIZE
-        if device.type == "cpu" and tree.positions.max(initial=0) >= DEEP_TREE:
-            size *= 2  # each block gathers its ancestors' keys again
-        self._positions = on_device(tree.positions, device)
-        self._subtree_ends = on_device(tree.subtree_ends, device)
-        self._biases: dict[tuple[int, int | None], Tensor] = {}
-        self.blocks: list[Block] = []
-        start = 0
-        while start < len(queries):
-            first = queries[start]
-            stop = int(np.searchsorted(queries, first + size))
-            ancestors = np.flatnonzero(tree.subtree_ends[:first] > first)
-            keys = np.concatenate([ancestors, np.arange(first, queries[stop - 1] + 1)])
-            nodes = (on_device(ids, device) for ids in (queries[start:stop], keys))
-            self.blocks.append(Block(slice(start, stop), *nodes))
-            start = stop
+        self._tree, self._device = tree, device
+        self._queries = np.arange(len(tree)) if query_nodes is None else query_nodes
+        parts = self._queries, tree.subtree_ends, tree.positions
+        self._nodes = Nodes(*(on_device(part, device) for part in parts))
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        is_flash = (
-            HAS_FLASH_ATTENTION and options.softcap is None and query.shape[2] == value.shape[2]
-        )
-        function: Any = _CpuAttention if is_flash and applies(query) else _BlockwiseAttention
-        output: Tensor = function.apply(query, key, value, self, options)
+        output: Tensor
+        if can_attend(query, key, value, options):
+            output = TreeKernel.apply(query, key, value, self._nodes, options)
+        else:
+            output = _BlockwiseAttention.apply(query, key, value, self, options)
         return output
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        size = CPU_BLOCK_SIZE if self._device.type == "cpu" else GPU_BLOCK_SIZE
+        queries, blocks, start = self._queries, [], 0
+        while start < len(queries):
+            first = queries[start]
+            stop = int(np.searchsorted(queries, first + size))
+            ancestors = np.flatnonzero(self._tree.subtree_ends[:first] > first)
+            keys = np.concatenate([ancestors, np.arange(first, queries[stop - 1] + 1)])
+            nodes = (on_device(ids, self._device) for ids in (queries[start:stop], keys))
+            blocks.append(Block(slice(start, stop), *nodes))
+            start = stop
+        return blocks
 
     def visible(self, block: Block, window: int | None) -> Tensor:
         queries, keys = block.query_nodes[:, None], block.key_nodes
-        visible = (keys <= queries) & (queries < self._subtree_ends[keys])
+        _, ends, positions = self._nodes
+        visible = (keys <= queries) & (queries < ends[keys])
         if window is not None:
-            visible &= self._positions[queries] - self._positions[keys] < window
+            visible &= positions[queries] - positions[keys] < window
         return visible
-
-    def bias(self, block: Block, window: int | None) -> Tensor:
-        """The mask to add to the scores. All layers share it, unless the tree is too large."""
-        bias = self._biases.get((block.rows.start, window))
-        if bias is None:
-            bias = torch.where(self.visible(block, window), 0.0, -torch.inf)
-            if bias.numel() * len(self.blocks) <= MAX_KEPT_BIASES:
-                self._biases[block.rows.start, window] = bias
-        return bias
 
     def attend(
         self, block: Block, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -135,52 +122,6 @@ class _BlockwiseAttention(torch.autograd.Function):
             key_grad.index_add_(1, block.key_nodes, grads[1].float())
             value_grad.index_add_(1, block.key_nodes, grads[2].float())
         return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None
-
-
-class _CpuAttention(torch.autograd.Function):
-    """Keeps the log-sum-exp of each row, which spares the backward pass a forward one."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention: TreeAttention,
-        options: AttentionOptions,
-    ) -> Tensor:
-        parts = [
-            flash_attention(
-                *(tensor[None] for tensor in _inputs_of(block, query, key, value)),
-                mask=attention.bias(block, options.window),
-                scale=options.scale,
-            )
-            for block in attention.blocks
-        ]
-        # Token by token, as the next layer wants it, so that the two keep one copy.
-        output = torch.cat([part[0].transpose(0, 1) for part, _ in parts]).transpose(0, 1)
-        ctx.save_for_backward(query, key, value, output, *(sums for _, sums in parts))
-        ctx.attention, ctx.options = attention, options
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *all_sums = ctx.saved_tensors
-        query_grad = torch.empty_like(query)
-        key_grad, value_grad = torch.zeros(key.shape), torch.zeros(value.shape)
-        for block, sums in zip(ctx.attention.blocks, all_sums, strict=True):
-            grads = flash_attention_gradients(
-                output_grads[0][None, :, block.rows],
-                *(tensor[None] for tensor in _inputs_of(block, query, key, value)),
-                output[None, :, block.rows],
-                sums,
-                mask=ctx.attention.bias(block, ctx.options.window),
-                scale=ctx.options.scale,
-            )
-            query_grad[:, block.rows] = grads[0][0]
-            key_grad.index_add_(1, block.key_nodes, grads[1][0])
-            value_grad.index_add_(1, block.key_nodes, grads[2][0])
-        return query_grad, key_grad, value_grad, None, None
 
 
 def _inputs_of(

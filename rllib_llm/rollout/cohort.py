@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rllib_llm.modeling.attention import AttentionOptions
-from rllib_llm.modeling.cpu.kernels import built_kernels, can_attend
+from rllib_llm.modeling.cpu.attention import CONTEXT_MULTIPLE, Seating, can_decode, decode
 from rllib_llm.modeling.prefix_tree import Ids
 from rllib_llm.modeling.transfer import on_device
 from rllib_llm.rollout.engine import Request
@@ -46,7 +46,9 @@ class Cohort:
         slots = [cache.slots_of(line[0].context[:-1]) for line in lines]
         lengths = np.array([len(line) for line in slots])
         # How far each context token lies before the reply's first position; padding is negative.
-        distances = lengths[:, None] - np.arange(lengths.max()) - 1
+        self._longest_context = int(lengths.max())
+        capacity = math.ceil(self._longest_context / CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE
+        distances = lengths[:, None] - np.arange(capacity) - 1
         gather = np.zeros(distances.shape, np.int64)
         gather[distances >= 0] = np.concatenate(slots)
         self._distances = self._on_device(distances)
@@ -63,7 +65,7 @@ class Cohort:
 
     @property
     def num_context_tokens(self) -> int:
-        return self._distances.numel()
+        return self._shape[0] * self._longest_context
 
     def begin_step(self) -> tuple[Ids, Ids, Ids]:
         """Token ids and positions of the distinct inputs, and each request's row among them."""
@@ -84,11 +86,10 @@ class Cohort:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        is_plain = self._contexts and options.window is None and options.softcap is None
-        if is_plain and can_attend(query, key, value) and (kernels := built_kernels()):
-            held = self._contexts[layer], self._append(layer, key, value)
-            lengths = self._context_lengths, self._reply_length
-            return kernels.attend(query, *held, self._seat_of_row, *lengths, options.scale)
+        if self._contexts and can_decode(query, key, value, options):
+            held = self._contexts[layer], self._replies_with_room(layer, key, value)
+            seating = Seating(self._seat_of_row, self._row_of_seat, self._context_lengths)
+            return decode((query, key, value), *held, seating, self._reply_length, options.scale)
         # Scores can be in the hundreds, where bf16 is off by 1. Fused kernels also use fp32.
         with torch.autocast(self._device.type, enabled=False):
             return self._attend(layer, query.float(), key.float(), value, options)
@@ -157,14 +158,18 @@ class Cohort:
         self._shape, self._seats = shape, lines * shape[1] + columns
 
     def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        new = [self._to_grid(tensor, len(tensor)) for tensor in (key, value)]
+        held, length = self._replies_with_room(layer, key, value), self._reply_length
+        for buffer, tensor in zip(held, (key, value), strict=True):
+            buffer[..., length - 1 : length, :] = self._to_grid(tensor, len(tensor))
+        return held
+
+    def _replies_with_room(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if layer == len(self._replies):
-            self._replies.append([with_room(t[..., :0, :], INITIAL_REPLY_CAPACITY) for t in new])
+            shape = self._shape[0], len(key), self._shape[1], INITIAL_REPLY_CAPACITY
+            self._replies.append([t.new_empty(*shape, t.shape[2]) for t in (key, value)])
         held = self._replies[layer] = [
             with_room(buffer, self._reply_length) for buffer in self._replies[layer]
         ]
-        for buffer, tensor in zip(held, new, strict=True):
-            buffer[..., self._reply_length - 1 : self._reply_length, :] = tensor
         return held
 
     def _to_grid(self, tensor: Tensor, key_heads: int) -> Tensor:

@@ -4,7 +4,6 @@ import torch
 import transformers
 
 from rllib_llm.errors import ModelError
-from rllib_llm.modeling.cpu import kernels
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.rollout import cohort
@@ -106,19 +105,27 @@ def test_a_later_turn_computes_only_what_is_new(name, tmp_path_factory):
     assert_log_probs_are_the_models(folder, second)
 
 
-@pytest.mark.skipif(not kernels.is_supported(), reason="it needs gcc and AVX2")
-@pytest.mark.parametrize(("head_size", "lanes"), [(64, 8), (64, 16), (128, 8), (128, 16)])
-def test_the_decoding_kernel_over_two_turns(tmp_path, monkeypatch, head_size, lanes):
-    built, calls = kernels.Kernels(f"-DLANES={lanes}"), []
-    monkeypatch.setattr(cohort, "built_kernels", lambda: calls.append(1) or built)
+@pytest.mark.parametrize("head_size", [32, 96])
+def test_the_decoding_kernel_over_two_turns(tmp_path, monkeypatch, head_size, each_vector_width):
+    monkeypatch.delattr(cohort.Cohort, "_attend")
     folder = save_tiny_model(tmp_path, head_dim=head_size)
     engine = TreeEngine(load_policy(ModelSpec(folder)))
     with engine.session(Sampling()):
         first = finish(engine, requests_for(samples=5, may_continue=True))
         longer = [[*request.context, *request.token_ids, 30] for request in first]
         second = finish(engine, requests_for(longer, samples=2))
-    assert calls and max(len(request.token_ids) for request in second) > 16
+    assert max(len(request.token_ids) for request in second) > 16
     assert_log_probs_are_the_models(folder, first + second)
+
+
+def test_the_decoding_kernel_beyond_one_panel_and_chunk(tmp_path, monkeypatch, each_vector_width):
+    monkeypatch.delattr(cohort.Cohort, "_attend")
+    folder = save_tiny_model(tmp_path, head_dim=32)
+    requests = requests_for([HEADER * 15, HEADER * 7, [5]], samples=20)
+    requests[0] = Request(requests[0].context, 300, 0, lambda sampled: False)
+    generate(TreeEngine(load_policy(ModelSpec(folder))), requests)
+    assert len(requests[0].token_ids) == 300
+    assert_log_probs_are_the_models(folder, requests)
 
 
 def test_requests_may_join_while_others_decode(tiny_model, policy):

@@ -1,86 +1,141 @@
 // Attention for one new token per row. In torch it takes twenty calls, each too small to pay off.
 
-#include <omp.h>
+#include "panels.h"
 
-#include "vectors.h"
+enum { SPAN = 32, SPAN_VECTORS = SPAN / LANES }; // a head's size is a multiple of it
 
-#pragma omp declare simd notinbranch // glibc has vector versions
-float expf(float) __attribute__((const));
-
-typedef int places __attribute__((vector_size(4 * LANES)));
-
-enum { CHUNK = 64, CHUNK_VECTORS = CHUNK / LANES }; // a head's size is a multiple of it
-
-// Writes up to LANES - 1 numbers past the last score.
-static inline void score(const float *query, const float *keys, long count, long size,
-                         float *scores) {
-  places even;
+// LANES scores, with the last key's repeated if there are fewer.
+INLINE vector score(const float *query, const float *keys, long count, long size) {
+  integers even;
   for (int lane = 0; lane < LANES; lane++)
     even[lane] = 2 * lane;
-  for (long first = 0; first < count; first += LANES) {
-    vector sums[LANES] = {0};
-    for (long i = 0; i < size; i += CHUNK)
-      for (int k = 0; k < LANES; k++) {
-        const vector *key = (const vector *)(keys + min(first + k, count - 1) * size + i);
-        for (int v = 0; v < CHUNK_VECTORS; v++)
-          sums[k] += ((const vector *)(query + i))[v] * key[v];
-      }
-    // Adding neighbours, again and again, leaves each key's total in a lane of its own.
+  vector sums[LANES] = {0};
+  for (long i = 0; i < size; i += SPAN)
+    for (int k = 0; k < LANES; k++)
+      for (int v = 0; v < SPAN_VECTORS; v++)
+        sums[k] += AT(query + i + v * LANES) * AT(keys + min(k, count - 1) * size + i + v * LANES);
+  // Adding neighbours, again and again, leaves each key's total in a lane of its own.
 #pragma GCC unroll 4
-    for (int left = LANES / 2; left; left /= 2)
-      for (int k = 0; k < left; k++)
-        sums[k] = __builtin_shuffle(sums[2 * k], sums[2 * k + 1], even) +
-                  __builtin_shuffle(sums[2 * k], sums[2 * k + 1], even + 1);
-    *(vector *)(scores + first) = sums[0];
+  for (int left = LANES / 2; left; left /= 2)
+    for (int k = 0; k < left; k++)
+      sums[k] = __builtin_shuffle(sums[2 * k], sums[2 * k + 1], even) +
+                __builtin_shuffle(sums[2 * k], sums[2 * k + 1], even + 1);
+  return sums[0];
+}
+
+// The rows of a line share its context, so they go through it together. This leaves in `out` the
+// weighted values, and in `progress` each head's largest score and total weight.
+static inline void attend_context(const float *queries, const long *rows, long count,
+                                  const float *keys, const float *values, long length, long size,
+                                  float scale, float *out, float *progress) {
+  ALIGNED float query[size * PANEL], sums[size * PANEL], scores[CHUNK * PANEL];
+  Softmax softmax = empty_softmax(sums, size);
+  to_lanes(query, queries, rows, size, scale);
+  for (long first = 0; first < length; first += CHUNK) {
+    long taken = min(CHUNK, length - first);
+    product(scores, (Matrix){keys + first * size, size, 1}, query, taken, size, PANEL, 0);
+    absorb(&softmax, sums, scores, values + first * size, taken, size);
+  }
+  for (long lane = 0; lane < count; lane++) {
+    for (long i = 0; i < size; i++)
+      out[rows[lane] * size + i] = sums[i * PANEL + lane];
+    progress[2 * rows[lane]] = softmax.tops[lane];
+    progress[2 * rows[lane] + 1] = softmax.totals[lane];
   }
 }
 
-// Turns scores into weights, and returns their sum.
-static inline float exponentiate(float *scores, long count, float scale) {
-  float top = scores[0], total = 0;
-#pragma omp simd reduction(max : top)
-  for (long k = 0; k < count; k++)
-    top = scores[k] > top ? scores[k] : top;
-#pragma omp simd reduction(+ : total)
-  for (long k = 0; k < count; k++)
-    total += scores[k] = expf((scores[k] - top) * scale);
-  return total;
-}
-
-static inline void add_values(const float *weights, const float *values, long count, long size,
-                              vector *sums) {
-  for (long k = 0; k < count; k++)
-    for (int v = 0; v < CHUNK_VECTORS; v++)
-      sums[v] += weights[k] * ((const vector *)(values + k * size))[v];
-}
-
-// Queries and `out` are [rows, heads, size], contexts [lines, key heads, context capacity, size]
-// and replies [lines, key heads, width, reply capacity, size]. `scratch` has `room` per thread.
-void attend(const float *queries, const float *context_keys, const float *context_values,
-            const float *reply_keys, const float *reply_values, const long *seats,
-            const long *context_lengths, float *out, float *scratch, long room, long rows,
-            long heads, long key_heads, long size, long width, long context_capacity,
-            long reply_capacity, long reply_length, float scale, int threads) {
-  long group = heads / key_heads;
-#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
-  for (long key_head = 0; key_head < key_heads; key_head++)
-    for (long row = 0; row < rows; row++) {
-      long line = seats[row] / width, shared = context_lengths[line];
-      long owner = line * key_heads + key_head, context = owner * context_capacity * size;
-      long reply = (owner * width + seats[row] % width) * reply_capacity * size;
-      float *scores = scratch + omp_get_thread_num() * room;
-      for (long head = key_head * group; head < (key_head + 1) * group; head++) {
-        long own = (row * heads + head) * size;
-        score(queries + own, context_keys + context, shared, size, scores);
-        score(queries + own, reply_keys + reply, reply_length, size, scores + shared);
-        float total = exponentiate(scores, shared + reply_length, scale);
-        for (long i = 0; i < size; i += CHUNK) {
-          vector sums[CHUNK_VECTORS] = {0};
-          add_values(scores, context_values + context + i, shared, size, sums);
-          add_values(scores + shared, reply_values + reply + i, reply_length, size, sums);
-          for (int v = 0; v < CHUNK_VECTORS; v++)
-            ((vector *)(out + own + i))[v] = sums[v] / total;
-        }
-      }
+// Goes on from there through one head's own reply.
+static inline void attend_reply(const float *query, const float *keys, const float *values,
+                                long length, long size, float scale, float *out,
+                                const float *progress) {
+  float top = progress[0], total = progress[1];
+  for (long first = 0; first < length; first += 4 * CHUNK) {
+    ALIGNED float scores[4 * CHUNK];
+    long count = min(4 * CHUNK, length - first);
+    vector tops = every_lane(top);
+    for (long k = 0; k < count; k += LANES) {
+      AT(scores + k) = score(query, keys + (first + k) * size, count - k, size) * scale;
+      tops = larger(AT(scores + k), tops);
     }
+    float before = top;
+    for (int lane = 0; lane < LANES; lane++)
+      top = tops[lane] > top ? tops[lane] : top;
+    float kept = exponential(every_lane(before - top))[0], added = 0;
+    for (long k = 0; k < count; k += LANES)
+      AT(scores + k) = exponential(AT(scores + k) - top);
+#pragma omp simd reduction(+ : added)
+    for (long k = 0; k < count; k++)
+      added += scores[k];
+    total = total * kept + added;
+    for (long i = 0; i < size; i += SPAN) {
+      vector even[SPAN_VECTORS] = {0}, odd[SPAN_VECTORS] = {0}; // two, to hide a sum's latency
+      const float *column = values + first * size + i;
+      for (long k = 0; k < count; k += 2)
+        for (int v = 0; v < SPAN_VECTORS; v++) {
+          even[v] += scores[k] * AT(column + k * size + v * LANES);
+          if (k + 1 < count)
+            odd[v] += scores[k + 1] * AT(column + (k + 1) * size + v * LANES);
+        }
+      for (int v = 0; v < SPAN_VECTORS; v++)
+        AT(out + i + v * LANES) = AT(out + i + v * LANES) * kept + even[v] + odd[v];
+    }
+  }
+  for (long i = 0; i < size; i += LANES)
+    AT(out + i) /= total;
+}
+
+// Stores the new keys and values as the last of each seat's reply, and attends. Rows are sorted by
+// line. Queries, keys, values and `out` are [rows, heads, size], `progress` is [rows, heads, 2],
+// replies are [lines, key heads, width, reply capacity, size], and contexts are
+// [lines, key heads, context capacity, size] with a capacity that is a multiple of TILE.
+void decode(const float *queries, const float *keys, const float *values, const float *context_keys,
+            const float *context_values, float *reply_keys, float *reply_values,
+            const long *seat_of_row, const long *row_of_seat, const long *context_lengths,
+            float *out, float *progress, long rows, long heads, long size, long lines,
+            long key_heads, long width, long reply_capacity, long context_capacity,
+            long reply_length, float scale, long threads) {
+  long group = heads / key_heads, starts[rows * group + 1], panels = 0;
+  for (long place = 0; place < rows * group; place++)
+    if (!panels || place - starts[panels - 1] == PANEL ||
+        seat_of_row[place / group] / width != seat_of_row[(place - 1) / group] / width)
+      starts[panels++] = place;
+  starts[panels] = rows * group;
+
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for collapse(2) nowait
+    for (long seat = 0; seat < lines * width; seat++)
+      for (long key_head = 0; key_head < key_heads; key_head++) {
+        long reply = (seat / width * key_heads + key_head) * width + seat % width;
+        long to = (reply * reply_capacity + reply_length - 1) * size;
+        long from = (row_of_seat[seat] * key_heads + key_head) * size;
+        __builtin_memcpy(reply_keys + to, keys + from, size * sizeof(float));
+        __builtin_memcpy(reply_values + to, values + from, size * sizeof(float));
+      }
+
+#pragma omp for collapse(2) schedule(dynamic)
+    for (long panel = 0; panel < panels; panel++)
+      for (long key_head = 0; key_head < key_heads; key_head++) {
+        long count = starts[panel + 1] - starts[panel], own[PANEL];
+        for (long lane = 0; lane < PANEL; lane++) {
+          long place = starts[panel] + min(lane, count - 1);
+          own[lane] = place / group * heads + key_head * group + place % group;
+        }
+        long line = seat_of_row[starts[panel] / group] / width;
+        long context = (line * key_heads + key_head) * context_capacity * size;
+        attend_context(queries, own, count, context_keys + context, context_values + context,
+                       context_lengths[line], size, scale, out, progress);
+      }
+
+#pragma omp for collapse(2) schedule(guided) nowait
+    for (long row = 0; row < rows; row++)
+      for (long key_head = 0; key_head < key_heads; key_head++) {
+        long seat = seat_of_row[row];
+        long reply = (seat / width * key_heads + key_head) * width + seat % width;
+        long at = reply * reply_capacity * size, first = row * heads + key_head * group;
+        for (long own = first; own < first + group; own++)
+          attend_reply(queries + own * size, reply_keys + at, reply_values + at, reply_length, size,
+                       scale, out + own * size, progress + 2 * own);
+      }
+  }
 }

@@ -35,7 +35,7 @@ tile(const float *panel, const float *weight, float *out, long num_rows, long ou
 // weight where it lies, once and in order.
 // `panels` is scratch space for the rows, with their number rounded up to a multiple of 32.
 void multiply(const float *rows, const float *weight, float *out, float *panels, long num_rows,
-              long inputs, long outputs, int threads) {
+              long inputs, long outputs, long threads) {
   long cached_panels = CACHED_FLOATS / (inputs * PANEL_ROWS);
   long block = PANEL_ROWS * (cached_panels < MIN_CACHED_PANELS ? MIN_CACHED_PANELS : cached_panels);
 
@@ -104,7 +104,7 @@ static inline void add_tile(const float *grads, const float *strip, float *total
 // total += grad.T @ rows, without a transposed copy of `grad` or a second matrix like `total`.
 // `strips` is scratch space for DEPTH x SPAN numbers, which stay in the second-level cache.
 void add_gradient(const float *grad, const float *rows, float *total, float *strips, long num_rows,
-                  long inputs, long outputs, int threads) {
+                  long inputs, long outputs, long threads) {
 #pragma omp parallel num_threads(threads)
   for (long first = 0; first < num_rows; first += DEPTH)
     for (long start = 0; start < inputs; start += SPAN) {
