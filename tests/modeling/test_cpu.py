@@ -18,10 +18,8 @@ from rllib_llm.modeling.cpu.tuning import tune_for_cpu
 needs_kernels = pytest.mark.skipif(not kernels.is_supported(), reason="they need gcc and AVX2")
 
 
-@needs_kernels
-@pytest.mark.parametrize("lanes", [8, 16])
-def test_the_kernels_multiply_matrices_of_any_shape(lanes):
-    built = kernels.Kernels(f"-DLANES={lanes}")
+def test_the_kernels_multiply_matrices_of_any_shape(each_vector_width):
+    built = each_vector_width
     torch.manual_seed(0)
     shapes = [0, 1, 8, 9, 16, 17, 33, 300], [0, 1, 65, 768], [0, 1, 7, 12, 13, 50]
     for count, inputs, outputs in itertools.product(*shapes):
@@ -112,6 +110,21 @@ def mlp(kind=LlamaMLP, **settings):
 )
 def test_only_layers_that_compute_what_we_assume_are_fused(make, is_fused):
     assert ("forward" in vars(tuned(make()))) == is_fused
+
+
+@pytest.mark.parametrize("least_weight", [0.5, -1e-15, 1e-42, 0])
+@pytest.mark.parametrize("name", ["input_layernorm", "q_norm"])
+def test_a_fused_norm_has_the_gradients_of_the_stock_one(name, least_weight):
+    torch.manual_seed(0)
+    plain, inputs, found = nn.ModuleDict({name: LlamaRMSNorm(256)}), torch.randn(2, 5, 256), []
+    plain[name].weight.data.normal_()[7] = least_weight
+    for layer in (plain[name], tuned(plain)[name]):
+        output = layer(leaf := inputs.clone().requires_grad_())
+        operation = output.grad_fn.name()
+        (output.clamp_(-1, 1) if name == "q_norm" else output).sin().sum().backward()
+        found.append([output, leaf.grad, layer.weight.grad])
+    assert "RmsNorm" in operation
+    torch.testing.assert_close(found[1], found[0], atol=1e-5, rtol=1e-5)
 
 
 def tuned(layer):

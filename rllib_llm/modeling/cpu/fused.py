@@ -9,13 +9,15 @@ from torch.nn.functional import silu
 from rllib_llm.modeling.cpu import products
 from rllib_llm.modeling.cpu.linear import applies, gradient_for, is_bare_product
 
+LEAST_DIVISOR = 1e-20
 
-def rms_norm(module: Any, inputs: Tensor) -> Any:
+
+def rms_norm(module: Any, inputs: Tensor, feeds_products: bool = False) -> Any:
     if not applies(inputs, module.weight):
         return type(module).forward(module, inputs)
     if not torch.is_grad_enabled():
         return (inputs * _inverse_rms(inputs, module.variance_epsilon)).mul_(module.weight)
-    return _RmsNorm.apply(inputs, module.weight, module.variance_epsilon)
+    return _RmsNorm.apply(inputs, module.weight, module.variance_epsilon, feeds_products)
 
 
 def gated_mlp(module: Any, inputs: Tensor) -> Any:
@@ -33,19 +35,26 @@ def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, feeds_products: bool
+    ) -> Tensor:
         scale = _inverse_rms(inputs, epsilon)
-        ctx.save_for_backward(inputs, weight, scale)
-        return (inputs * scale).mul_(weight)
+        normalised = inputs * scale
+        # Products keep the output anyway, so nothing more is kept if that can be undone.
+        ctx.is_undone = feeds_products and bool(weight.abs().min() > LEAST_DIVISOR)
+        output = normalised.mul_(weight) if ctx.is_undone else normalised * weight
+        ctx.save_for_backward(normalised, weight, scale)
+        return output
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight, scale), grad = ctx.saved_tensors, output_grads[0]
-        normalised = inputs * scale
+        (kept, weight, scale), grad = ctx.saved_tensors, output_grads[0]
+        normalised = kept / weight if ctx.is_undone else kept.clone()
         both = grad * normalised
         weight_grad = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along_inputs = (both @ weight).unsqueeze(-1).div_(-len(weight))
-        return normalised.mul_(along_inputs).addcmul_(grad, weight).mul_(scale), weight_grad, None
+        inputs_grad = normalised.mul_(along_inputs).addcmul_(grad, weight).mul_(scale)
+        return inputs_grad, weight_grad, None, None
 
 
 class _GatedProduct(torch.autograd.Function):

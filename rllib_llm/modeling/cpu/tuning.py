@@ -13,6 +13,8 @@ from rllib_llm.modeling.cpu.linear import CpuEmbedding, CpuLinear, is_bare_produ
 
 # A smaller layer does not earn back the kernel that is compiled for it.
 MIN_WEIGHTS = 2**16
+# The output of other norms may be changed in place, as OLMoE clamps that of its q_norm.
+NORMS_BEFORE_PRODUCTS = ("input_layernorm", "post_attention_layernorm")
 REPLACEMENTS: dict[type, type] = {nn.Linear: CpuLinear, nn.Embedding: CpuEmbedding}
 
 
@@ -21,12 +23,13 @@ def tune_for_cpu(model: nn.Module) -> None:
     for module in model.modules():
         if (replacement := REPLACEMENTS.get(type(module))) and _size_of(module) >= MIN_WEIGHTS:
             module.__class__ = replacement
-    for module in model.modules():
+    for path, module in model.named_modules():
         name, down = type(module).__name__, getattr(module, "down_proj", None)
         if name.endswith("MLP") and down is not None and is_bare_product(down):
             _replace_if_equal(module, gated_mlp, down.out_features)
         elif name.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-            _replace_if_equal(module, rms_norm, _size_of(module))
+            norm = functools.partial(rms_norm, feeds_products=path.endswith(NORMS_BEFORE_PRODUCTS))
+            _replace_if_equal(module, norm, _size_of(module))
 
 
 def _replace_if_equal(module: Any, forward: Callable[[Any, Tensor], Tensor], width: int) -> None:
