@@ -9,6 +9,8 @@ import platform
 
 import torch
 
+from rllib_llm.modeling.cpu.allocator import use_exact_fit, use_standard_fit
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _DEFAULTS = {_M_TRIM_THRESHOLD: 64 * 2**20, _M_MMAP_MAX: 65_536}
 
@@ -17,6 +19,7 @@ def keep_freed_memory() -> None:
     if libc := _tunable_libc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        use_exact_fit()
 
 
 def leave_new_tensors_unfilled() -> None:
@@ -28,6 +31,7 @@ def return_freed_memory() -> None:
     if libc := _tunable_libc():
         for option, value in _DEFAULTS.items():
             libc.mallopt(option, value)
+        use_standard_fit()
         libc.malloc_trim(0)
 
 
