@@ -56,9 +56,14 @@ def measure(**settings):
 
 
 def overhead(folder):
-    for name, under_tune in (("train()", False), ("under Tune", True)):
+    runs = {"train()": [], "under Tune": []}
+    for name in ["train()", "under Tune", "under Tune", "train()", "train()", "under Tune"]:
+        runs[name].append(measure(under_tune=name == "under Tune"))
+    for name, outcomes in runs.items():
+        seconds, shares = zip(*outcomes, strict=True)
         print(
-            "{}: {:.1f} s, of which overhead {:.2%}".format(name, *measure(under_tune=under_tune))
+            f"{name}: {statistics.median(seconds):.1f} s ({min(seconds):.1f} to "
+            f"{max(seconds):.1f}), of which overhead {statistics.median(shares):.2%}"
         )
 
 

@@ -50,11 +50,12 @@ def test_kernels_that_are_wrong_are_left_out(name, monkeypatch):
     assert kernels.built_kernels.__wrapped__() is None
 
 
-@pytest.mark.parametrize("onednn", {False, HAS_ONEDNN})
+@pytest.mark.parametrize("preferred", [None, "MKL", "oneDNN"])
 @pytest.mark.parametrize("kernel", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_linear_layer_equals_torchs_on_every_path(frozen, kernel, onednn, monkeypatch):
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", onednn)
+def test_a_linear_layer_equals_torchs_on_every_path(frozen, kernel, preferred, monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_MKL", preferred == "MKL")
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", preferred == "oneDNN" and HAS_ONEDNN)
     if not kernel:
         monkeypatch.setattr(products, "built_kernels", lambda: None)
     torch.manual_seed(0)

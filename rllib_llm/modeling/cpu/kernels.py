@@ -27,13 +27,7 @@ class Kernels:
 
     def run(self, name: str, *arguments: Tensor | int | float) -> None:
         """Tensors must be contiguous. Every kernel's last parameter is the number of threads."""
-        passed = [
-            ctypes.c_void_p(each.data_ptr())
-            if isinstance(each, Tensor)
-            else (ctypes.c_float if isinstance(each, float) else ctypes.c_long)(each)
-            for each in arguments
-        ]
-        getattr(self._library, name)(*passed, ctypes.c_long(torch.get_num_threads()))
+        getattr(self._library, name)(*map(_for_c, (*arguments, torch.get_num_threads())))
 
     def multiply(self, rows: Tensor, weight: Tensor) -> Tensor:
         """`rows @ weight.T`."""
@@ -54,6 +48,12 @@ class Kernels:
             return
         grad, rows, strips = grad.contiguous(), rows.contiguous(), rows.new_empty(STRIPS_SIZE)
         self.run("add_gradient", grad, rows, total, strips, count, inputs, outputs)
+
+
+def _for_c(argument: Tensor | int | float) -> object:
+    if isinstance(argument, Tensor):
+        return ctypes.c_void_p(argument.data_ptr())
+    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_long(argument)
 
 
 def are_cpu_fp32(*tensors: Tensor) -> bool:
