@@ -45,18 +45,20 @@ def compare(name: str, rows: str, arguments: argparse.Namespace) -> None:
             outcome = describe([trl(micro_batch=size, prompts=prompts)])
             print(f"{name}, {prompts} prompts, micro-batches of {size}: {outcome}", flush=True)
         return
-    ours, theirs = [], []
+    ours, theirs, peak = [], [], 0.0
     for _ in range(arguments.rounds):
         ours.append(run(sys.executable, HERE / "side_ours.py", *shared))
+        peak = max(peak, peak_flops())
         theirs.append(trl(micro_batch=WORKLOADS[name].trl_micro_batch))
+        peak = max(peak, peak_flops())
     speed_up = median(theirs, "seconds") / median(ours, "seconds")
     token_ratio = median(ours, "generated") / median(theirs, "generated")
-    limit_s = median(ours, "distinct") * PARAMETERS * FLOP_PER_PARAMETER_AND_TOKEN / peak_flops()
+    limit_s = median(ours, "distinct") * PARAMETERS * FLOP_PER_PARAMETER_AND_TOKEN / peak
     print(f"{name}\n  ours  {describe(ours)}\n  TRL   {describe(theirs)}")
     print(
         f"  {speed_up:.1f} times as fast ({speed_up * token_ratio:.1f} per generated token), "
         f"{peak_gib(ours) / peak_gib(theirs):.2f} of the memory\n"
-        f"  limit {limit_s:.1f} s at {peak_flops() / 1e9:.0f} GFLOP/s, of which we reach "
+        f"  limit {limit_s:.1f} s at {peak / 1e9:.0f} GFLOP/s, of which we reach "
         f"{limit_s / median(ours, 'seconds'):.0%}; outside sampling and the update: "
         f"{median(ours, 'outside_s') / median(ours, 'seconds'):.2%}",
         flush=True,
@@ -76,11 +78,12 @@ def peak_gib(runs: list[Run]) -> float:
 
 
 def peak_flops() -> float:
+    """The best of several seconds: a slow moment would lower the limit, and flatter us."""
     import torch
 
     from rllib_llm.training import flops
 
-    return flops.peak_flops(torch.device("cpu"), "fp32")
+    return max(flops.peak_flops.__wrapped__(torch.device("cpu"), "fp32") for _ in range(10))
 
 
 def describe(runs: list[Run]) -> str:
