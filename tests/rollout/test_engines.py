@@ -128,6 +128,18 @@ def test_the_decoding_kernel_beyond_one_panel_and_chunk(tmp_path, monkeypatch, e
     assert_log_probs_are_the_models(folder, requests)
 
 
+def test_fused_layers_over_two_turns(tmp_path, each_vector_width):
+    folder = save_tiny_model(tmp_path, hidden_size=128, intermediate_size=512, head_dim=32)
+    policy = load_policy(ModelSpec(folder))
+    assert all("forward" in vars(layer) for layer in policy.model.model.layers)
+    engine = TreeEngine(policy)
+    with engine.session(Sampling()):
+        first = finish(engine, requests_for(samples=5, may_continue=True))
+        longer = [[*request.context, *request.token_ids, 30] for request in first]
+        second = finish(engine, requests_for(longer, samples=2))
+    assert_log_probs_are_the_models(folder, first + second)
+
+
 def test_requests_may_join_while_others_decode(tiny_model, policy):
     engine, requests = TreeEngine(policy), requests_for(samples=4)
     with engine.session(Sampling()):

@@ -17,6 +17,7 @@ SOURCES = sorted(map(str, FOLDER.glob("*.c")))
 # gcc, because its OpenMP is torch's: with two pools, the idle one would spin on the same cores.
 COMMAND = ("gcc", "-O3", "-march=native", "-fopenmp")
 WIDEST_PANEL, STRIPS_SIZE = 32, 256 * 384
+Argument = Tensor | int | float | None
 
 
 class Kernels:
@@ -25,7 +26,7 @@ class Kernels:
     def __init__(self, *flags: str):
         self._library = load_library([*COMMAND, *flags], [*SOURCES, "-lm"])
 
-    def run(self, name: str, *arguments: Tensor | int | float) -> None:
+    def run(self, name: str, *arguments: Argument) -> None:
         """Tensors must be contiguous. Every kernel's last parameter is the number of threads."""
         getattr(self._library, name)(*map(_for_c, (*arguments, torch.get_num_threads())))
 
@@ -50,7 +51,9 @@ class Kernels:
         self.run("add_gradient", grad, rows, total, strips, count, inputs, outputs)
 
 
-def _for_c(argument: Tensor | int | float) -> object:
+def _for_c(argument: Argument) -> object:
+    if argument is None:
+        return ctypes.c_void_p()
     if isinstance(argument, Tensor):
         return ctypes.c_void_p(argument.data_ptr())
     return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_long(argument)
@@ -87,7 +90,7 @@ def are_built() -> bool:
     return built_kernels() is not None
 
 
-def run(name: str, *arguments: Tensor | int | float) -> None:
+def run(name: str, *arguments: Argument) -> None:
     kernels = built_kernels()
     assert kernels, "callers ask are_built first"
     kernels.run(name, *arguments)

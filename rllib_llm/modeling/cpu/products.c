@@ -1,5 +1,6 @@
 // Two matrix products that BLAS libraries do slowly. All matrices are fp32 and row-major.
 
+#include "products.h"
 #include "vectors.h"
 
 // A tile's 12 sums, 2 vectors of rows and 1 weight fit the 16 registers of AVX2.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rllib_llm.modeling.cpu.fused import gated_mlp, rms_norm
+from rllib_llm.modeling.cpu.layer import fuse_if_equal
 from rllib_llm.modeling.cpu.linear import CpuEmbedding, CpuLinear, is_bare_product
 
 # A smaller layer does not earn back the kernel that is compiled for it.
@@ -30,6 +31,8 @@ def tune_for_cpu(model: nn.Module) -> None:
         elif name.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
             norm = functools.partial(rms_norm, feeds_products=path.endswith(NORMS_BEFORE_PRODUCTS))
             _replace_if_equal(module, norm, _size_of(module))
+    for module in model.modules():
+        fuse_if_equal(module)
 
 
 def _replace_if_equal(module: Any, forward: Callable[[Any, Tensor], Tensor], width: int) -> None:
