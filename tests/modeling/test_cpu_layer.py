@@ -84,8 +84,35 @@ def wrap_a_product(model):
     mlp.up_proj = torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())
 
 
+def swap_the_activation(model):
+    model.layers[0].mlp.act_fn = torch.nn.GELU()
+
+
+def swap_a_norm(model):
+    model.layers[0].post_attention_layernorm = torch.nn.LayerNorm(SIZES["hidden_size"])
+
+
+def wrap_the_mlp(model):
+    model.layers[0].mlp = torch.nn.Sequential(model.layers[0].mlp, torch.nn.Tanh())
+
+
+def patch_a_forward(model):
+    model.layers[0].mlp.forward = torch.tanh
+
+
 @pytest.mark.parametrize(
-    "change", [enlarge_gates, replace_a_weight, add_a_hook, wrap_a_product, torch.nn.Module.double]
+    "change",
+    [
+        enlarge_gates,
+        replace_a_weight,
+        add_a_hook,
+        wrap_a_product,
+        swap_the_activation,
+        swap_a_norm,
+        wrap_the_mlp,
+        patch_a_forward,
+        torch.nn.Module.double,
+    ],
 )
 @torch.no_grad()
 def test_a_fused_layer_follows_later_changes(change, calls):
@@ -94,6 +121,43 @@ def test_a_fused_layer_follows_later_changes(change, calls):
     for model in (stock, copied := copy.deepcopy(tuned)):
         change(model)
     torch.testing.assert_close(outputs_of(copied, 5), outputs_of(stock, 5), atol=5e-5, rtol=1e-5)
+
+
+@torch.no_grad()
+def test_a_copy_stays_fused(calls):
+    copied = copy.deepcopy(stock_and_tuned("llama")[1])
+    calls.clear()
+    outputs_of(copied, 5)
+    assert "after_attention" in calls
+
+
+@torch.no_grad()
+def test_a_hook_on_every_module_is_obeyed(calls):
+    def negate_products(module, _, output):
+        return -output if isinstance(module, torch.nn.Linear) else output
+
+    stock, tuned = stock_and_tuned("llama")
+    with torch.nn.modules.module.register_module_forward_hook(negate_products):
+        torch.testing.assert_close(outputs_of(tuned, 5), outputs_of(stock, 5), atol=5e-5, rtol=1e-5)
+
+
+@torch.no_grad()
+def test_another_activation_is_noticed_in_a_layer_that_starts_as_the_identity(calls):
+    stock, _ = stock_and_tuned("llama", hidden_act="gelu")
+    tuned = copy.deepcopy(stock)
+    tuned.layers[0].mlp.down_proj.weight.zero_()
+    tune_for_cpu(tuned)
+    tuned.load_state_dict(stock.state_dict())
+    torch.testing.assert_close(outputs_of(tuned, 5), outputs_of(stock, 5), atol=5e-5, rtol=1e-5)
+
+
+@torch.no_grad()
+def test_a_weight_of_the_wrong_shape_is_an_error(calls):
+    _, tuned = stock_and_tuned("llama")
+    layer = tuned.layers[0].mlp.up_proj
+    layer.weight = torch.nn.Parameter(layer.weight[:4])
+    with pytest.raises(RuntimeError, match="size"):
+        outputs_of(tuned, 5)
 
 
 @pytest.mark.parametrize("name", ["gate_proj", "up_proj"])

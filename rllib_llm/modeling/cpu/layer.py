@@ -26,6 +26,17 @@ class _Weights(NamedTuple):
     before_attention: list[Any]
     after_attention: list[Any]
 
+    def shapes(self) -> list[torch.Size]:
+        return [weight.shape for half in self for weight in half if weight is not None]
+
+
+class _Probed(NamedTuple):
+    """The layer as it was when it gave the kernels' results. Any other is left to transformers."""
+
+    parts: list[tuple[nn.Module, Any]]
+    shapes: list[torch.Size]
+    options: AttentionOptions
+
 
 def fuse_if_equal(layer: Any) -> None:
     if type(layer).__name__ not in KINDS or type(layer.mlp.down_proj) is not CpuLinear:
@@ -42,47 +53,56 @@ def fuse_if_equal(layer: Any) -> None:
     rotation = tuple(torch.randn(2, 1, 3, layer.self_attn.head_dim, generator=generator))
     try:
         with torch.no_grad():
-            if not (weights := _usable_weights(layer, hidden, rotation)):
+            # On its own, since the layer's output hides it while the MLP's weights are small.
+            is_silu = layer.mlp.act_fn(hidden).allclose(nn.functional.silu(hidden))
+            if not (is_silu and (weights := _usable_weights(layer, hidden, rotation))):
                 return
             expected = layer(hidden, position_embeddings=rotation, tree_attention=mix)
             found = _run(layer, weights, hidden, rotation, mix, asked[0])
     except Exception:  # any surprise means that the layer is not built the way we assume
         return
     if ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 1e-4:
-        layer.forward = functools.partial(_forward, layer, asked[0])
+        probed = _Probed(_parts_of(layer), weights.shapes(), asked[0])
+        layer.forward = functools.partial(_forward, layer, probed)
 
 
-def _forward(
-    layer: Any, options: AttentionOptions, hidden: Tensor, *others: Any, **named: Any
-) -> Any:
+def _forward(layer: Any, probed: _Probed, hidden: Tensor, *others: Any, **named: Any) -> Any:
     attention, rotation = named.get("tree_attention"), named.get("position_embeddings")
     is_bare = named.get("attention_mask") is None and named.get("past_key_values") is None
-    if attention and rotation and is_bare and not others:
-        weights = _usable_weights(layer, hidden, rotation)
-        if weights:
-            return _run(layer, weights, hidden, rotation, attention, options)
+    if attention and rotation and is_bare and not others and _is_small_cpu_step(hidden):
+        weights = _usable_weights(layer, hidden, rotation) if _is_as_probed(layer, probed) else None
+        if weights and weights.shapes() == probed.shapes:
+            return _run(layer, weights, hidden, rotation, attention, probed.options)
     return type(layer).forward(layer, hidden, *others, **named)
 
 
+def _is_small_cpu_step(hidden: Tensor) -> bool:
+    fits = hidden.shape[0] == 1 and hidden.shape[1] <= FEW_ROWS
+    return fits and not torch.is_grad_enabled() and applies(hidden)
+
+
+def _parts_of(layer: nn.Module) -> list[tuple[nn.Module, Any]]:
+    """The modules that the kernels stand in for, each with any `forward` of its own."""
+    return [(part, vars(part).get("forward")) for part in layer.modules() if part is not layer]
+
+
+def _is_as_probed(layer: nn.Module, probed: _Probed) -> bool:
+    parts = _parts_of(layer)
+    return parts == probed.parts and not has_hooks(*(part for part, _ in parts))
+
+
 def _usable_weights(layer: Any, hidden: Tensor, rotation: tuple[Tensor, ...]) -> _Weights | None:
-    if torch.is_grad_enabled() or hidden.shape[0] != 1 or hidden.shape[1] > FEW_ROWS:
-        return None
     attention, mlp = layer.self_attn, layer.mlp
     entries = attention.q_proj, attention.k_proj, attention.v_proj
     exits = attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    first_norm, second_norm = layer.input_layernorm, layer.post_attention_layernorm
+    are_plain = all(type(each) in (CpuLinear, nn.Linear) for each in (*entries, *exits))
+    if not are_plain or any(each.bias is not None for each in exits):
+        return None
     children = dict(attention.named_children())
     head_norms = children.get("q_norm"), children.get("k_norm")
-    skipped = attention, mlp, mlp.act_fn, first_norm, second_norm, *children.values(), *exits[1:]
-    if (
-        any(type(each) not in (CpuLinear, nn.Linear) for each in (*entries, *exits))
-        or any(each.bias is not None for each in exits)
-        or any(map(has_hooks, skipped))
-    ):
-        return None
-    before: list[Any] = [each.weight for each in (first_norm, *entries)]
+    before: list[Any] = [each.weight for each in (layer.input_layernorm, *entries)]
     before += [each.bias for each in entries] + [each and each.weight for each in head_norms]
-    after = [each.weight for each in (second_norm, *exits)]
+    after = [each.weight for each in (layer.post_attention_layernorm, *exits)]
     read = [each for each in (hidden, *rotation, *before, *after) if each is not None]
     fits = all(each.shape == (*hidden.shape[:2], attention.head_dim) for each in rotation)
     fits &= hidden.shape[2] == layer.hidden_size and all(each.is_contiguous() for each in read)

@@ -18,6 +18,7 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return result
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
+def has_hooks(*modules: torch.nn.Module) -> bool:
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(module, kind, True) for kind in kinds)
+    on_all = any(getattr(torch.nn.modules.module, f"_global{kind}", True) for kind in kinds)
+    return on_all or any(getattr(module, kind, True) for module in modules for kind in kinds)
