@@ -21,7 +21,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "short": Workload(8, 16, 8),
+    "short": Workload(8, 16, 4),
     "fewshot": Workload(2, 64, 1),
     "long": Workload(4, 192, 2),
 }
