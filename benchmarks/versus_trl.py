@@ -27,8 +27,10 @@ def main() -> None:
     arguments = parser.parse_args()
     keep_ray_local()
     for name in arguments.workloads or (WORKLOADS if arguments.gsm8k else ["short"]):
+        # The sides shuffle differently, so only a dataset of one batch gives both the same prompts.
+        batch = rows_of(name, arguments.gsm8k)[: WORKLOADS[name].prompts_per_iteration]
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as rows:
-            rows.writelines(json.dumps(row) + "\n" for row in rows_of(name, arguments.gsm8k))
+            rows.writelines(json.dumps(row) + "\n" for row in batch)
             rows.flush()
             compare(name, rows.name, arguments)
 
