@@ -118,18 +118,22 @@ class Updater:
     ) -> UpdateReport:
         """Stores `model`'s log-probs under `name`, and the policy's values."""
         report = UpdateReport()
+        scored = []
         for part in self._split(model, samples, budget, backward=False):
             batch = model.pack([sample.sequence for sample in part] or [_FILLER])
             outputs = model(batch, temperature)
             if part:
-                scatter(part, name, outputs.logprobs)
-                if name == "old_logprobs" and outputs.values is not None:
-                    scatter(part, "values", outputs.values)
+                scored.append((part, outputs))
                 report.add(
                     flops=self._flops.count(batch, backward=False),
-                    scored_entropy=outputs.entropy.sum().item(),
                     scored_tokens=len(batch.targets),
                 )
+        # Read only now, so that the device is never waited for between micro-batches.
+        for part, outputs in scored:
+            scatter(part, name, outputs.logprobs)
+            if name == "old_logprobs" and outputs.values is not None:
+                scatter(part, "values", outputs.values)
+            report.add(scored_entropy=outputs.entropy.sum().item())
         return report
 
     def _find_old_logprobs(self, request: UpdateRequest, report: UpdateReport) -> None:

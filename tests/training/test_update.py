@@ -237,3 +237,16 @@ def test_a_loss_that_takes_its_own_mean_is_refused(tiny_model):
     request = request_for(make_batch(tiny_model), Objective(lambda tokens: tokens.logprobs.mean()))
     with pytest.raises(ConfigError, match="one loss per token"):
         updater_for(tiny_model)[1].update(request)
+
+
+def test_scores_are_read_only_after_the_last_micro_batch(tiny_model):
+    """Reading them makes the host wait for a GPU."""
+    policy, updater = updater_for(tiny_model)
+    samples, stored_at_each_pass = make_batch(tiny_model).samples, []
+    policy.register_forward_pre_hook(
+        lambda *_: stored_at_each_pass.append(sum("old_logprobs" in s.per_token for s in samples))
+    )
+    updater.score(policy, samples, "old_logprobs", 1.0, budget=1)
+    assert len(stored_at_each_pass) > 1
+    assert not any(stored_at_each_pass)
+    assert all("old_logprobs" in sample.per_token for sample in samples)
