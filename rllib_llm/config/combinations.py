@@ -69,6 +69,12 @@ def _objective(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
         yield "lambda is GAE's, and this advantage has no critic. Remove it, or use TextPPO."
     if given.clip_dual is not None and given.policy_loss == "cispo":
         yield "cispo bounds its weights by clip_high alone. Set clip_dual to null."
+    mask = given.importance_mask
+    if mask is not None and not (len(mask) == 2 and 0 <= mask[0] < 1 < mask[1]):
+        yield (
+            f"importance_mask is {list(mask)}, but must be [low, high] with low from 0 to below 1 "
+            "and high above 1, such as [0.5, 5]."
+        )
     if given.advantage == "distillation":
         if not given.teacher_model_id:
             yield "advantage distillation needs a teacher. Set teacher_model_id."

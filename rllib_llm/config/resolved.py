@@ -80,6 +80,7 @@ class ResolvedConfig(Settings):
 
     @property
     def objective(self) -> Objective:
+        mask = self.importance_mask
         return Objective(
             policy_loss=_function("policy_loss", self.policy_loss, POLICY_LOSSES),
             clip_low=self.clip_low,
@@ -89,6 +90,7 @@ class ResolvedConfig(Settings):
             kl_estimator=self.kl_estimator,
             entropy_coeff=self.entropy_coeff,
             importance_cap=self.importance_cap,
+            importance_mask=(float(mask[0]), float(mask[1])) if mask else None,
             vf_loss_coeff=self.vf_loss_coeff if self.has_critic else 0.0,
             vf_clip_param=self.vf_clip_param,
             temperature=self.temperature,

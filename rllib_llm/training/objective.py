@@ -37,6 +37,7 @@ class Objective:
     vf_loss_coeff: float = 0.0
     vf_clip_param: float | None = None
     temperature: float = 1.0
+    importance_mask: tuple[float, float] | None = None
 
     def has_gradient(self, sample: Sample) -> bool:
         if self.kl_coeff or self.entropy_coeff or self.vf_loss_coeff:

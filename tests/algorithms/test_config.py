@@ -67,6 +67,8 @@ def test_the_defaults_suit_language_models():
         ({"advantage": "rlo"}, "Did you mean 'rloo'"),
         ({"generations_per_prompt": 1}, "compares the samples of a prompt"),
         ({"kl_coeff": 0.1, "kl_estimator": "k1"}, "no expected gradient"),
+        ({"importance_mask": [2, 0.5]}, "must be [low, high]"),
+        ({"importance_mask": [0.5]}, "must be [low, high]"),
         ({"advantage": "distillation"}, "needs a teacher"),
         ({"overlong_buffer_tokens": 5}, "must not exceed"),
         ({"lr_warmup_steps": 10, "lr_decay_steps": 10}, "must exceed"),
