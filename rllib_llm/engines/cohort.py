@@ -43,6 +43,8 @@ class Cohort:
         # Requests have equal histories for as long as they have sampled the same tokens.
         self._histories = self._seats // width
         self._reply_length = 0
+        self.is_stale = False
+        """Whether older weights computed some of its keys, which then must not be cached."""
 
         slots = [cache.slots_of(line[0].context[:-1]) for line in lines]
         lengths = np.array([len(line) for line in slots])
@@ -120,7 +122,7 @@ class Cohort:
         done = np.array([request.finished for request in self.requests])
         finished = [request for request in self.requests if request.finished]
         for request, seat in zip(finished, self._seats[done], strict=True):
-            if cache.keeps_reply(request.may_continue):
+            if cache.keeps_reply(request.may_continue) and not self.is_stale:
                 line, column = divmod(seat, self._shape[1])
                 cache.extend(
                     np.concatenate([request.context, np.array(request.token_ids[:-1], np.int64)]),

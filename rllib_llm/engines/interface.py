@@ -61,7 +61,13 @@ class Engine(Protocol):
     """Whoever changes the weights sets it, and every token that is sampled records it."""
 
     def session(self, sampling: Sampling) -> AbstractContextManager[None]:
-        """Weights do not change within a session, and no request outlives it."""
+        """No request outlives it. Within it, weights change only inside `new_weights`."""
+
+    def new_weights(self, version: int) -> AbstractContextManager[None]:
+        """The caller loads weights inside it, between two steps or outside a session.
+
+        Replies in flight go on. What older weights computed serves no reply that has yet to begin.
+        """
 
     def submit(self, request: Request) -> None: ...
 

@@ -27,6 +27,7 @@ from rllib_llm.engines.sampling import (
     choose_tokens,
     draw_noise,
 )
+from rllib_llm.engines.sampling_mode import SamplingMode
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.prefix_tree import Ids
 from rllib_llm.modeling.transfer import on_device
@@ -48,6 +49,8 @@ class _Seated:
     generator: np.random.Generator
     noise: Noise
     """For its next steps."""
+    is_stale: bool = False
+    """Whether older weights computed some of its keys, which then must not be cached."""
 
 
 class PagedEngine:
@@ -62,6 +65,7 @@ class PagedEngine:
         self._max_cached_tokens = max_cached_tokens or tokens_that_fit(policy)
         self._vocabulary_size = len(policy.model.get_output_embeddings().weight)
         self._sampling = Sampling()
+        self._mode = SamplingMode(policy)
         self._graphs = CudaGraphs(self._decode_once)
         self._clear()
 
@@ -83,10 +87,21 @@ class PagedEngine:
             sampling, len(self._table), self._vocabulary_size, self._policy.device
         )
         try:
-            with self._policy.sampling():
+            with self._mode.held():
                 yield
         finally:
             self._clear()
+
+    @contextmanager
+    def new_weights(self, version: int) -> Iterator[None]:
+        self._graphs.clear()  # They hold the addresses of the weights' bf16 copies.
+        self._cache.forget_prefixes()
+        self._forget_ended()
+        for seated in self._running:
+            seated.is_stale = True
+        with self._mode.lifted():
+            yield
+        self.weight_version = version
 
     def submit(self, request: Request) -> None:
         request.position_shift = self._policy.vision.position_shift(request.picture_spans)
@@ -152,7 +167,7 @@ class PagedEngine:
 
     def _vacate(self, seated: _Seated) -> None:
         request, kept = seated.request, seated.request.context[:-1]
-        if self._cache.keeps_reply(request.may_continue):
+        if self._cache.keeps_reply(request.may_continue) and not seated.is_stale:
             kept = np.concatenate([request.context, request.token_ids])[:-1]
             self._cache.remember(kept, seated.slots[: len(kept)])
         self._cache.release(seated.slots[len(kept) :])

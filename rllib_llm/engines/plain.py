@@ -17,6 +17,7 @@ from rllib_llm.engines.sampling import (
     choose_tokens,
     draw_noise,
 )
+from rllib_llm.engines.sampling_mode import SamplingMode
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.prefix_tree import Ids
 from rllib_llm.modeling.transfer import on_device
@@ -36,11 +37,26 @@ class PlainEngine:
         self._max_sequences = max_sequences
         self._max_cached_tokens = max_cached_tokens or 2**16
         self._sampling = Sampling()
+        self._mode = SamplingMode(policy, self._ready_to_sample)
         self._waiting: list[Request] = []
 
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[None]:
         self._sampling = sampling
+        try:
+            with self._mode.held():
+                yield
+        finally:
+            self._waiting = []
+
+    @contextmanager
+    def new_weights(self, version: int) -> Iterator[None]:
+        with self._mode.lifted():
+            yield
+        self.weight_version = version
+
+    @contextmanager
+    def _ready_to_sample(self) -> Iterator[None]:
         model = self._policy.model
         # `generate` fills whatever it is not told from the checkpoint's own sampling settings.
         shipped, model.generation_config = model.generation_config, transformers.GenerationConfig()
@@ -49,7 +65,6 @@ class PlainEngine:
                 yield
         finally:
             model.generation_config = shipped
-            self._waiting = []
 
     def submit(self, request: Request) -> None:
         request.position_shift = self._policy.vision.position_shift(request.picture_spans)

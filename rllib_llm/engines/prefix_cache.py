@@ -59,6 +59,10 @@ class PrefixCache:
         self._entries = [entry for entry in self._entries if is_kept[entry[2]].all()]
         self._free = np.flatnonzero(~is_kept)
 
+    def forget_prefixes(self) -> None:
+        """No later context finds what is held. Its slots stay taken until `forget_all_but`."""
+        self._entries = []
+
     def slots_of(self, token_ids: Ids) -> Ids:
         """The slots of the longest prefix of `token_ids` that is held."""
         place = bisect.bisect(self._entries, sort_key(token_ids), key=lambda entry: entry[0])
@@ -88,8 +92,10 @@ class PrefixCache:
             self.remember(token_ids, np.concatenate([held, new]))
 
     def remember(self, token_ids: Ids, slots: Ids) -> None:
-        entry = (sort_key(token_ids), token_ids, slots)
-        bisect.insort(self._entries, entry, key=lambda entry: entry[0])
+        key = sort_key(token_ids)
+        place = bisect.bisect_left(self._entries, key, key=lambda entry: entry[0])
+        is_known = place < len(self._entries) and self._entries[place][0] == key
+        self._entries[place : place + is_known] = [(key, token_ids, slots)]
 
     def store(self, layer: int, slots: Tensor, *keys_and_values: Tensor) -> list[Tensor]:
         """Returns all of the layer's keys and values."""

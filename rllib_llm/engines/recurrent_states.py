@@ -48,6 +48,10 @@ class HybridCache(PrefixCache):
         self._entries = [entry for entry in self._entries if entry[0] in self._ends]
         super().prefill(sequences, spans)
 
+    def forget_prefixes(self) -> None:
+        super().forget_prefixes()
+        self._ends = {}
+
     def keeps_reply(self, may_continue: bool) -> bool:
         return False
 

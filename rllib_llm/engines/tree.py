@@ -14,6 +14,7 @@ from rllib_llm.engines.interface import Request, Sampling
 from rllib_llm.engines.prefix_cache import tokens_that_fit
 from rllib_llm.engines.recurrent_states import cache_for, seats_that_fit
 from rllib_llm.engines.sampling import SeenTokens, sample_tokens
+from rllib_llm.engines.sampling_mode import SamplingMode
 from rllib_llm.modeling.attention import AttentionOptions
 from rllib_llm.modeling.packing import tree_inputs
 from rllib_llm.modeling.policy import Policy
@@ -35,6 +36,7 @@ class TreeEngine:
         self._max_sequences = seats_that_fit(policy, max_sequences)
         self._max_cached_tokens = max_cached_tokens or tokens_that_fit(policy)
         self._sampling = Sampling()
+        self._mode = SamplingMode(policy)
         self._clear()
 
     def _clear(self) -> None:
@@ -51,10 +53,20 @@ class TreeEngine:
         words = len(self._policy.model.get_output_embeddings().weight)
         self._seen = SeenTokens(sampling, self._max_sequences, words, self._policy.device)
         try:
-            with self._policy.sampling():
+            with self._mode.held():
                 yield
         finally:
             self._clear()
+
+    @contextmanager
+    def new_weights(self, version: int) -> Iterator[None]:
+        self._cache.forget_prefixes()
+        self._cache.forget_all_but([np.empty(0, np.int64)])  # Cohorts hold their own copies.
+        for cohort in self._cohorts:
+            cohort.is_stale = True
+        with self._mode.lifted():
+            yield
+        self.weight_version = version
 
     def submit(self, request: Request) -> None:
         request.position_shift = self._policy.vision.position_shift(request.picture_spans)
