@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rllib_llm.algorithms.object_store import get_tensors
 from tests.agents import plain
 from tests.algorithms.helpers import (
     has_learned,
@@ -18,7 +19,7 @@ from tests.algorithms.test_nodes import second_node
 from tests.families import save_family
 from tests.plain import plain_outputs, sequence_of, stock_model
 from tests.tiny import save_tiny_model
-from tests_vllm import wires
+from tests_vllm import in_flight, wires
 
 # vLLM caches prefixes in blocks of 128 tokens on a CPU, so only a longer one can go stale.
 LONG_ROWS = [{"prompt": "a long header. " * 12 + f"task {number}"} for number in range(4)]
@@ -57,6 +58,28 @@ def assert_follows_the_learner(algorithm, model, folder):
     assert all(result["rollout/logprob_gap"] < 1e-3 for result in results)
     assert "vllm engine" in results[0]["setup"]
     return results
+
+
+def assert_replies_survive_new_weights(algorithm, folder, send=None):
+    """After `assert_follows_the_learner`, when the runners are one update behind the learner."""
+    models = {2: folder / "updated", 3: algorithm.export_pretrained(folder / "newest")}
+    chunks = algorithm.weights.current.chunks
+    on_runners(algorithm, in_flight.begin)
+    if send:
+        algorithm.learners.each(send)
+    else:
+        on_runners(algorithm, lambda it: it.load_weights(map(get_tensors, chunks)))
+    for running_on, waiting, later in on_runners(algorithm, in_flight.end):
+        assert running_on.weight_versions == [2] * 5 + [3] * 7
+        assert waiting.weight_versions == later.weight_versions == [3] * 12
+        for request in (running_on, waiting, later):
+            sequence = sequence_of(request.context, request.token_ids)
+            for version, model in models.items():
+                expected = plain_outputs(stock_model(model), [sequence], 1.0)[0]
+                gaps = (torch.tensor(request.logprobs) - expected).abs()
+                is_own = torch.tensor(request.weight_versions) == version
+                assert (gaps[is_own] < 1e-3).all()
+                assert is_own.all() or gaps[~is_own].max() > 0.01
 
 
 def on_runners(algorithm, function):
@@ -98,6 +121,7 @@ def test_updates_reach_the_experts_of_a_mixture(ray_cluster, tmp_path):
     model = save_family("qwen3_moe", tmp_path / "model", **sizes, initializer_range=0.05)
     with running(model, **SETTINGS, reward=varied_scores, rollout_dir=tmp_path) as algorithm:
         assert_follows_the_learner(algorithm, model, tmp_path)
+        assert_replies_survive_new_weights(algorithm, tmp_path)
 
 
 def test_adapter_updates_reach_vllm_and_stop_strings_end_replies(model, tmp_path):
@@ -107,6 +131,7 @@ def test_adapter_updates_reach_vllm_and_stop_strings_end_replies(model, tmp_path
         on_runners(algorithm, make_sleep_drop_weights)
         assert_follows_the_learner(algorithm, model, tmp_path)
         assert on_runners(algorithm, lambda it: it.sleep_levels) == [[1, 1, 1]]
+        assert_replies_survive_new_weights(algorithm, tmp_path)
     replies = [row["completion"] for row in rollouts_in(tmp_path) if "<" not in row["completion"]]
     assert any(reply[-1:] in stops for reply in replies)
     assert not any(stop in reply.removesuffix("ab")[:-1] for reply in replies for stop in stops)
@@ -135,6 +160,10 @@ def test_native_transfer_reaches_two_runners_over_stand_in_wires(
         assert_follows_the_learner(algorithm, model, tmp_path)
         assert not algorithm.weights.current.chunks
         assert on_runners(algorithm, lambda it: it.sleep_levels) == [[1, 2, 2] * colocate] * 2
+        if not colocate:
+            assert_replies_survive_new_weights(
+                algorithm, tmp_path, lambda learner: learner.weight_sender.send_weights()
+            )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -24,6 +24,7 @@ from rllib_llm.errors import ConfigError
 from rllib_llm.modeling.files import split_revision
 from rllib_llm.modeling.picture_processor import has_vision_tower
 from rllib_llm.modeling.source import ModelSpec, inspect_model
+from rllib_llm.seeds import derive_seed
 
 CPU_CACHE_BYTES = 2**30
 
@@ -55,6 +56,7 @@ class VllmEngine:
         self._has_stop_strings = has_stop_strings
         self._colocate, self._asleep = colocate, set[str]()
         self._requests: dict[str, Request] = {}
+        self._ended: list[Request] = []
         self._numbers = itertools.count(1)
         self._sampling = Sampling()
         self._is_sent_whole = False
@@ -153,15 +155,26 @@ class VllmEngine:
             yield
         finally:
             self._llm.llm_engine.abort_request(list(self._requests))
-            self._requests.clear()
+            self._requests, self._ended = {}, []
             if self._colocate:
                 # Level 1 saves the weights to the host, which is wasted if all are sent again.
                 self._llm.sleep(level=2 if self._is_sent_whole else 1)
                 self.has_weights = not self._is_sent_whole
                 self._asleep = {"weights", "kv_cache"}
 
+    @contextmanager
+    def new_weights(self, version: int) -> Iterator[None]:
+        """vLLM empties its cache only when idle, so replies in flight are read again afterwards."""
+        interrupted = self._interrupt()
+        try:
+            yield
+            self.weight_version = version
+        finally:
+            for request in interrupted:
+                self._ended.append(request) if request.finished else self.submit(request)
+
     def submit(self, request: Request) -> None:
-        name = str(next(self._numbers))
+        name, num_sampled = str(next(self._numbers)), len(request.token_ids)
         self._requests[name] = request
         kinds = RequestOutputKind
         parameters = vllm.SamplingParams(
@@ -170,8 +183,9 @@ class VllmEngine:
             top_k=self._sampling.top_k or 0,
             min_p=self._sampling.min_p,
             repetition_penalty=self._sampling.repetition_penalty,
-            seed=request.seed,
-            max_tokens=request.max_tokens,
+            # With the same seed, the rest of a reply would repeat the draws of its beginning.
+            seed=derive_seed(request.seed, num_sampled) if num_sampled else request.seed,
+            max_tokens=request.max_tokens - num_sampled,
             logprobs=0,
             flat_logprobs=True,  # This spares the garbage collector two objects for each token.
             stop_token_ids=sorted({*self._eos_ids, *request.end_ids}),
@@ -182,14 +196,12 @@ class VllmEngine:
         self._llm.llm_engine.add_request(name, prompt, parameters, lora_request=self._adapter)
 
     def step(self) -> list[Request]:
-        finished = []
+        finished, self._ended = self._ended, []
         for output in self._llm.llm_engine.step() if self._requests else ():
             if (request := self._requests.get(output.request_id)) is None:
                 continue
             [reply] = output.outputs
-            for token, logprob in zip(reply.token_ids, reply.logprobs.logprobs, strict=True):
-                if not request.finished:
-                    request.append(token, logprob, self.weight_version)
+            self._append(request, reply.token_ids, reply.logprobs.logprobs)
             if output.finished and not request.finished:
                 raise ConfigError(
                     f"vLLM ended a reply early ({reply.finish_reason}). If engine_kwargs has "
@@ -204,12 +216,31 @@ class VllmEngine:
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
+    def _append(self, request: Request, tokens: list[int], logprobs: list[float]) -> None:
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not request.finished:
+                request.append(token, logprob, self.weight_version)
+
+    def _interrupt(self) -> list[Request]:
+        """Takes every request back from vLLM, with the tokens that it has so far."""
+        engine, requests, self._requests = self._llm.llm_engine, self._requests, {}
+        if not requests:
+            return []
+        if not self._has_stop_strings:  # It holds a reply back to its end, which saves host time.
+            for state in engine.output_processor.request_states.values():
+                tokens, logprobs = state.detokenizer.output_token_ids, state.logprobs_processor
+                self._append(requests[state.external_req_id], tokens, logprobs.logprobs.logprobs)
+        engine.abort_request(list(requests))
+        engine.step()  # On a GPU, vLLM is a step ahead, and that one still reads the weights.
+        return list(requests.values())
+
     def _wake(self, part: str) -> None:
         if part in self._asleep:
             self._llm.wake_up([part])
             self._asleep.remove(part)
 
     def _forget_prefixes(self) -> None:
+        self._llm.llm_engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept keys and values that the old weights computed.")
 

@@ -46,8 +46,9 @@ class VllmPrompts:
         return PictureProcessor(self._config, self._processor_kwargs)
 
     def of(self, request: Request) -> Any:
+        """Its context, and as much of its reply as it has."""
         spans = request.picture_spans
-        token_ids = unkeyed(request.context, spans).tolist()
+        token_ids = unkeyed(request.context, spans).tolist() + request.token_ids
         if not spans:
             return tokens_input(token_ids)
         places = [
