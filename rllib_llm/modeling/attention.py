@@ -1,6 +1,6 @@
 """The hook through which a stock transformers model runs our attention instead of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -25,6 +25,8 @@ class AttentionOptions:
     softcap: float | None
     kernels: CpuKernels | None = None
     """Those that are installed in the layer's model."""
+    layer: object = field(default=None, compare=False, repr=False)
+    """The module that asks."""
 
     def cap(self, scores: Tensor) -> Tensor:
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
@@ -59,7 +61,8 @@ def _dispatch(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast the rotary embedding leaves queries and keys wider than the values.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    options = AttentionOptions(scale, sliding_window, softcap, vars(module).get("cpu_kernels"))
+    kernels = vars(module).get("cpu_kernels")
+    options = AttentionOptions(scale, sliding_window, softcap, kernels, module)
     # Indexing would do the same, but its backward pass fills and copies a tensor for each.
     output = tree_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), options)
     return output.transpose(0, 1).contiguous()[None], None

@@ -1,5 +1,6 @@
 """Turns token sequences into model inputs: a prefix tree, or the plain padded rectangle."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_llm.modeling.flex_attention import FlexTreeAttention
+from rllib_llm.modeling.flex_attention import TILE, FlexTreeAttention
 from rllib_llm.modeling.mixers import Mixer
 from rllib_llm.modeling.picture_spans import keyed
 from rllib_llm.modeling.prefix_tree import Ids, PrefixTree, common_prefix_length, sort_key
 from rllib_llm.modeling.transfer import on_device
 from rllib_llm.modeling.tree_attention import GPU_BLOCK_SIZE, TreeAttention
 from rllib_llm.modeling.tree_recurrence import TreeRecurrence
+from rllib_llm.modeling.trunk import Graft, GraftedAttention
 from rllib_llm.modeling.vision import Vision
 from rllib_llm.trajectory import TokenSequence
 
@@ -31,6 +33,8 @@ class PackedBatch:
     targets: Ids
     num_tokens: int
     num_attention_pairs: int
+    graft: Graft | None = None
+    """With one, positions count its trunks' tokens too, although the model is not given them."""
 
 
 def input_ids_of(sequence: TokenSequence) -> Ids:
@@ -40,6 +44,13 @@ def input_ids_of(sequence: TokenSequence) -> Ids:
     """
     ids = keyed(sequence.token_ids, sequence.picture_spans)
     return ids[: np.flatnonzero(sequence.loss_mask)[-1]]
+
+
+def prefix_of(sequence: TokenSequence, stop: int) -> TokenSequence:
+    """For a trunk's pass. It predicts one token, so that it uses every weight, as FSDP expects."""
+    spans = tuple(span for span in sequence.picture_spans if span.stop <= stop)
+    is_last = np.arange(stop + 1) == stop
+    return TokenSequence(sequence.token_ids[: stop + 1], is_last, np.zeros(1, np.float32), spans)
 
 
 def split_by_budget(sequences: Sequence[Ids], budget: int, as_tree: bool) -> list[list[int]]:
@@ -67,24 +78,31 @@ def pack_tree(
     vision: Vision,
     window: int | None,
     mixers: Sequence[Mixer],
+    graft: Graft | None = None,
 ) -> PackedBatch:
     """`window` is that of the model's sliding layers, if it has any."""
     tree = PrefixTree.of([input_ids_of(sequence) for sequence in sequences])
     spans = [span for sequence in sequences for span in sequence.picture_spans]
-    is_worth_compiling = device.type == "cuda" and len(tree) > MIN_FLEX_TOKENS
-    attention = (
-        FlexTreeAttention(tree, device, window)
-        if is_worth_compiling
-        else TreeAttention(tree, device)
+    start = graft.start if graft else 0
+    nodes = np.arange(start, len(tree))
+    # For a single tile of queries, torch would compile another kernel.
+    is_flex = device.type == "cuda" and len(tree) > MIN_FLEX_TOKENS and len(nodes) > TILE
+    causal = (
+        FlexTreeAttention(tree, device, window, start)
+        if is_flex
+        else TreeAttention(tree, device, nodes if start else None)
     )
-    nodes = np.arange(len(tree))
-    model_inputs = tree_inputs(
-        tree.token_ids, tree.positions, vision.attention(attention, tree, nodes, spans), device
-    ) | vision.tree_inputs(tree, nodes, spans)
+    attention = vision.attention(causal, tree, nodes, spans)
+    if graft:
+        compiles = attention is causal and (is_flex or device.type == "cpu")
+        attention = GraftedAttention(attention, graft, compiles)
+    model_inputs = tree_inputs(tree.token_ids[start:], tree.positions[start:], attention, device)
+    model_inputs |= vision.tree_inputs(tree, nodes, spans)
     if mixers:
         resumes = all(mixer.resumes for mixer in mixers)
-        model_inputs["recurrence"] = TreeRecurrence(tree.paths, device, resumes)
-    return _batch_of(sequences, model_inputs, tree.paths, tree.positions)
+        on_tree = TreeRecurrence([path[start:] - start for path in tree.paths], device, resumes)
+        model_inputs["recurrence"] = functools.partial(graft.recur, on_tree) if graft else on_tree
+    return _batch_of(sequences, model_inputs, tree.paths, tree.positions[start:], graft)
 
 
 def pack_rows(
@@ -121,6 +139,7 @@ def _batch_of(
     model_inputs: dict[str, Any],
     paths: Sequence[Ids],
     positions: Ids,
+    graft: Graft | None = None,
 ) -> PackedBatch:
     predictors = [
         path[np.flatnonzero(sequence.loss_mask) - 1]
@@ -132,6 +151,7 @@ def _batch_of(
         targets=np.concatenate([s.token_ids[s.loss_mask] for s in sequences]),
         num_tokens=len(positions),
         num_attention_pairs=int((positions + 1).sum()),
+        graft=graft,
     )
 
 

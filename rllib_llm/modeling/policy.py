@@ -16,6 +16,7 @@ from rllib_llm.modeling.mixers import mixers_of
 from rllib_llm.modeling.packing import PackedBatch, pack_rows, pack_tree
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.modeling.transfer import on_device
+from rllib_llm.modeling.trunk import Graft
 from rllib_llm.modeling.vision import FEATURES, Vision
 from rllib_llm.trajectory import TokenSequence
 
@@ -71,6 +72,11 @@ class Policy(nn.Module):
         return self.plain_reason is None
 
     @property
+    def keeps_trunks(self) -> bool:
+        """Whether micro-batches can share a prefix. Its keys are found by the module that asks."""
+        return self.uses_tree and self.resumes_states and self.model.attends_once_per_module
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
@@ -105,11 +111,11 @@ class Policy(nn.Module):
         """Lets the CPU kernels add straight to `weight.grad`, which DDP and FSDP would not see."""
         return self.kernels.accumulating_in_place() if self.kernels else nullcontext()
 
-    def pack(self, sequences: Sequence[TokenSequence]) -> PackedBatch:
+    def pack(self, sequences: Sequence[TokenSequence], graft: Graft | None = None) -> PackedBatch:
         if not self.uses_tree:
             return pack_rows(sequences, self.device, self.vision, self.rope_switch)
         window = getattr(self.model.config.get_text_config(), "sliding_window", None)
-        return pack_tree(sequences, self.device, self.vision, window, self.mixers)
+        return pack_tree(sequences, self.device, self.vision, window, self.mixers, graft)
 
     def features(self, model_inputs: dict[str, Any]) -> Tensor:
         """One row per input position, for `logits` to finish."""
@@ -126,6 +132,8 @@ class Policy(nn.Module):
     def forward(self, batch: PackedBatch, temperature: float) -> TokenOutputs:
         with self.autocast():
             features = self.features(batch.model_inputs)
+            if batch.graft:
+                features = batch.graft.joined("features", features)
             logprobs, entropy = self._logprobs(features, batch, temperature)
         if self.value_head is None:
             return TokenOutputs(logprobs, entropy, None)

@@ -68,10 +68,11 @@ def switch_to_tree_attention(model: Any) -> str | None:
 
 
 def _check_tree(model: Any, tree: PrefixTree, mixers: list[Mixer], expected: Tensor) -> None:
-    attention, windows = TreeAttention(tree, model.device), set()
+    attention, windows, layers = TreeAttention(tree, model.device), set(), []
 
     def watched(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         windows.add(options.window)
+        layers.append(options.layer)
         return attention(query, key, value, options)
 
     def recurrence(mixer: Mixer, hidden: Tensor) -> Tensor:
@@ -88,6 +89,7 @@ def _check_tree(model: Any, tree: PrefixTree, mixers: list[Mixer], expected: Ten
         raise UnsupportedAttention("its outputs on a tree differ from its plain ones")
     if _has_sliding_window(model.config.get_text_config()) and windows == {None}:
         raise UnsupportedAttention("it does not tell its attention the sliding window")
+    model.attends_once_per_module = len(set(layers)) == len(layers)
 
 
 def _examine(mixer: Mixer, hidden: Tensor) -> None:

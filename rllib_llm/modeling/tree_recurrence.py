@@ -61,12 +61,14 @@ class TreeRecurrence:
             self._cut(members, _Stretch(paths[0][:0], None, states=origin) if origin else None)
         self._plan(device)
 
-    def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+    def __call__(self, mixer: Mixer, hidden: Tensor, start: State | None = None) -> Tensor:
+        """All paths go on from the state `start`, if there is one."""
         states: dict[_Stretch, State] = {}
         outputs = []
         for stretches, rows in self._batches:
             parents = [stretch.parent for stretch in stretches if stretch.parent]
             before = [states.get(parent) or (parent.states or {})[mixer] for parent in parents]
+            before = before or [start or []] * len(stretches)
             state = [torch.cat(parts) for parts in zip(*before, strict=True)]
             inputs = hidden.index_select(0, rows).unflatten(0, (len(stretches), -1))
             output, state = mixer.run(inputs, state)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rllib_llm.modeling.loading import beyond_the_text, decoder_layers
 from rllib_llm.modeling.picture_processor import has_vision_tower
 from rllib_llm.modeling.policy import Policy
+from rllib_llm.training.passes import BACKWARD, FORWARD, Pass, directions_of
 
 T = TypeVar("T")
 
@@ -73,13 +76,23 @@ class ParallelLayout:
         """Scales a loss so that the mean which DDP and FSDP take over learners is a sum."""
         return loss * self.world_size
 
-    def passes_needed(self, own: int, backward: bool, device: torch.device) -> int:
+    def with_fillers(
+        self, schedule: list[Pass], backward: bool, device: torch.device
+    ) -> list[Pass]:
         """Every learner must join each collective, even with nothing of its own to compute."""
         if self.is_sharded:
-            most = torch.tensor(own, device=device)
+            most = torch.tensor(len(schedule), device=device)
             dist.all_reduce(most, dist.ReduceOp.MAX)
-            return int(most)
-        return max(own, 1) if self.world_size > 1 and backward else own
+            if not backward:
+                return schedule + [p for _ in range(len(schedule), most, 2) for p in [Pass()] * 2]
+            moves = torch.zeros(self.world_size, int(most) + 1, dtype=torch.int32)
+            moves[self.rank, : len(schedule)] = torch.tensor(directions_of(schedule))
+            dist.all_reduce(moves := moves.to(device))
+            return in_lockstep(schedule, moves.cpu().numpy(), self.rank)
+        # DDP averages in the backward pass that directly follows a forward one.
+        if self.world_size > 1 and backward and (not schedule or schedule[-1].stop):
+            return schedule + [Pass()] * 2
+        return schedule
 
     def place(self, policy: Policy, device: torch.device) -> None:
         """Moves a model to the device. FSDP2 shards it layer by layer as it goes."""
@@ -94,6 +107,29 @@ class ParallelLayout:
         for weight in tower:
             weight.data = weight.data.to(device)
         fully_shard(policy, mesh=mesh, reshard_after_forward=True, ignored_params=tower)
+
+
+def in_lockstep(schedule: list[Pass], directions: npt.NDArray[np.int32], rank: int) -> list[Pass]:
+    """Adds fillers, so that all learners go forward together and backward together.
+
+    `directions` has a row for each learner's schedule, which ends in at least one 0.
+    """
+    learners, merged, fillers = np.arange(len(directions)), [], []
+    done, spare_fillers = np.zeros((2, len(directions)), int)
+    while (wanted := directions[learners, done]).any():
+        # To fill a backward pass, a learner needs a filler that has gone forward.
+        can_go_back = (wanted == BACKWARD) | (spare_fillers > 0)
+        direction = BACKWARD if BACKWARD in wanted and can_go_back.all() else FORWARD
+        if wanted[rank] == direction:
+            merged.append(schedule[done[rank]])
+        elif direction == FORWARD:
+            fillers.append(Pass())
+            merged.append(fillers[-1])
+        else:
+            merged.append(fillers.pop())
+        done += wanted == direction
+        spare_fillers += (wanted != direction) * direction
+    return merged
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_llm.modeling.packing import PackedBatch, input_ids_of, split_by_budget
+from rllib_llm.modeling.packing import PackedBatch, input_ids_of, prefix_of, split_by_budget
 from rllib_llm.modeling.policy import Policy, TokenOutputs
+from rllib_llm.modeling.trunk import Graft, Trunk
+from rllib_llm.training.budget import DeviceShare, TokenBudget
 from rllib_llm.training.flops import FlopCounter
 from rllib_llm.training.objective import Objective
 from rllib_llm.training.optimizer import Gradients, Optimizer, StepSettings
 from rllib_llm.training.parallel import ParallelLayout
+from rllib_llm.training.passes import BACKWARD, Pass, directions_of, schedule_passes
 from rllib_llm.training.samples import Sample, gather, micro_batch, scatter
 from rllib_llm.trajectory import TokenSequence
 
@@ -33,7 +36,8 @@ class UpdateRequest:
     steps: list[StepSettings]
     """One per optimiser step. The steps go round the batches."""
     objective: Objective
-    max_tokens_per_micro_batch: int
+    max_tokens_per_micro_batch: int | None
+    """None leaves it to the learner."""
     trust_sampler: bool = False
     """Whether the sampler's log-probs are the learner's own to rounding."""
     parity_samples: list[Sample] = field(default_factory=list)
@@ -78,12 +82,14 @@ class Updater:
         optimizer: Optimizer,
         layout: ParallelLayout | None = None,
         hooks: UpdateHooks | None = None,
+        share: DeviceShare | None = None,
     ):
         self._policy = policy
         self._optimizer = optimizer
         self._layout = layout or ParallelLayout()
         self._hooks = hooks or UpdateHooks(forward=policy)
         self._flops = FlopCounter(policy)
+        self._budget = TokenBudget(policy, self._layout, share or DeviceShare())
         self._has_broken_off = False
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
 
@@ -113,30 +119,34 @@ class Updater:
         self, request: UpdateRequest, step: int, report: UpdateReport
     ) -> dict[str, float]:
         objective, samples = request.objective, request.batches[step % len(request.batches)]
-        parts = self._split(
-            self._policy, samples, request.max_tokens_per_micro_batch, backward=True
-        )
+        budget = request.max_tokens_per_micro_batch
+        schedule = self._schedule(self._policy, samples, budget, backward=True)
         sums: dict[str, Tensor] = {}
         first_logprobs = []
-        for number, part in enumerate(parts):
-            self.on_progress(step * len(parts) + number, len(request.steps) * len(parts))
-            batch = self._policy.pack([sample.sequence for sample in part] or [_FILLER])
-            with self._hooks.no_sync() if number + 1 < len(parts) else nullcontext():
-                outputs = self._hooks.forward(batch, objective.temperature)
+        losses: dict[Pass, Tensor] = {}
+        count = len(schedule)
+        with closing(_Packer(self._policy, samples)) as packer:
+            for number, each in enumerate(schedule):
+                with self._hooks.no_sync() if number + 2 < count else nullcontext():
+                    if each in losses:
+                        packer.finish(each, losses.pop(each))
+                        continue
+                    self.on_progress((step * count + number) // 2, len(request.steps) * count // 2)
+                    batch, part = packer.pack(each)
+                    outputs = self._hooks.forward(batch, objective.temperature)
+                if each.members:
+                    flops = self._flops.count(batch, backward=True)
+                    report.add(flops=flops, packed_tokens=batch.num_tokens)
                 if not part:
-                    _zero_loss(outputs).backward()
+                    losses[each] = _zero_loss(outputs)
                     continue
                 loss, part_sums = self._loss(objective, outputs, part)
-                self._layout.summed(loss).backward()
-            for name, value in part_sums.items():
-                sums[name] = sums.get(name, 0) + value
-            if "old_logprobs" not in part[0].per_token:
-                first_logprobs.append((part, outputs.logprobs.detach()))
-            report.add(
-                flops=self._flops.count(batch, backward=True),
-                packed_tokens=batch.num_tokens,
-                unpacked_tokens=sum(len(input_ids_of(sample.sequence)) for sample in part),
-            )
+                losses[each] = self._layout.summed(loss)
+                for name, value in part_sums.items():
+                    sums[name] = sums.get(name, 0) + value
+                if "old_logprobs" not in part[0].per_token:
+                    first_logprobs.append((part, outputs.logprobs.detach()))
+                report.add(unpacked_tokens=sum(len(input_ids_of(s.sequence)) for s in part))
         # Read only now, so that the device is never waited for between micro-batches.
         for part, logprobs in first_logprobs:
             scatter(part, "old_logprobs", logprobs)
@@ -145,20 +155,28 @@ class Updater:
 
     @torch.no_grad()
     def score(
-        self, model: Policy, samples: Sequence[Sample], name: str, temperature: float, budget: int
+        self,
+        model: Policy,
+        samples: Sequence[Sample],
+        name: str,
+        temperature: float,
+        budget: int | None,
     ) -> UpdateReport:
         """Stores `model`'s log-probs under `name`, and the policy's values."""
         report = UpdateReport()
-        scored = []
-        for part in self._split(model, samples, budget, backward=False):
-            batch = model.pack([sample.sequence for sample in part] or [_FILLER])
+        scored, packer = [], _Packer(model, samples)
+        schedule = self._schedule(model, samples, budget, backward=False)
+        for each, direction in zip(schedule, directions_of(schedule), strict=True):
+            if direction == BACKWARD:
+                packer.finish(each)
+                continue
+            batch, part = packer.pack(each)
             outputs = model(batch, temperature)
+            if each.members:
+                report.add(flops=self._flops.count(batch, backward=False))
             if part:
                 scored.append((part, outputs))
-                report.add(
-                    flops=self._flops.count(batch, backward=False),
-                    scored_tokens=len(batch.targets),
-                )
+                report.add(scored_tokens=len(batch.targets))
         # Read only now, so that the device is never waited for between micro-batches.
         for part, outputs in scored:
             scatter(part, name, outputs.logprobs)
@@ -198,15 +216,48 @@ class Updater:
         report.add(**self.score(self._policy, unknown, "old_logprobs", temperature, budget).sums)
         _compare_with_sampler(request.parity_samples, report)
 
-    def _split(
-        self, model: Policy, samples: Sequence[Sample], budget: int, backward: bool
-    ) -> list[list[Sample]]:
+    def _schedule(
+        self, model: Policy, samples: Sequence[Sample], budget: int | None, backward: bool
+    ) -> list[Pass]:
         inputs = [input_ids_of(sample.sequence) for sample in samples]
-        parts = [
-            [samples[i] for i in part] for part in split_by_budget(inputs, budget, model.uses_tree)
-        ]
-        needed = self._layout.passes_needed(len(parts), backward, model.device)
-        return parts + [[] for _ in range(needed - len(parts))]
+        budget = budget or self._budget.default(model, max(map(len, inputs), default=1), backward)
+        if model.keeps_trunks:
+            schedule = schedule_passes(inputs, budget, self._budget.trunk_costs)
+        else:
+            parts = split_by_budget(inputs, budget, model.uses_tree)
+            schedule = [each for part in parts for each in [Pass(part)] * 2]
+        return self._layout.with_fillers(schedule, backward, model.device)
+
+
+class _Packer:
+    """Makes the model's inputs for the passes of a schedule, and holds their trunks meanwhile."""
+
+    def __init__(self, model: Policy, samples: Sequence[Sample]):
+        self._model, self._samples = model, samples
+        self._trunks: dict[Pass, Trunk] = {}
+
+    def pack(self, each: Pass) -> tuple[PackedBatch, list[Sample]]:
+        """With the samples that it scores, of which a trunk and a filler have none."""
+        part = [self._samples[index] for index in each.members]
+        parent = self._trunks[each.parent] if each.parent else None
+        if each.stop:
+            trunk = self._trunks[each] = Trunk(each.stop, parent)
+            prefix = prefix_of(part[0].sequence, each.stop)
+            return self._model.pack([prefix], Graft(parent, becomes=trunk)), []
+        sequences = [sample.sequence for sample in part] or [_FILLER]
+        return self._model.pack(sequences, Graft(parent) if parent else None), part
+
+    def finish(self, each: Pass, loss: Tensor | None = None) -> None:
+        """With a loss, this is the backward pass."""
+        trunk = self._trunks.get(each)
+        if loss is not None:
+            trunk.backward(loss) if trunk else loss.backward()
+        if trunk:
+            self._trunks.pop(each).release()
+
+    def close(self) -> None:
+        for trunk in self._trunks.values():
+            trunk.release()
 
 
 def _zero_loss(outputs: TokenOutputs) -> Tensor:

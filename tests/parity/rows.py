@@ -50,6 +50,9 @@ TEACHER = {"advantage": "distillation", "teacher_model_id": "gpt2"}
 DROPPING_ADAPTER = {"target_modules": "all-linear", "lora_dropout": 0.5, "init_lora_weights": False}
 MAMBA = {"exclude_modules": ["out_proj", "dt_proj"]}
 EXPERTS = LORA | {"lora_target_modules": ["q_proj", "experts"]}
+TRUNKS = {"max_tokens_per_micro_batch": 8}
+"""Less than a prompt, so that the header and each prompt are trunks."""
+CHECKPOINTING = {"activation_checkpointing": True}
 QUICK_FAMILIES = ("qwen3_5_moe", "nemotron_h, LoRA", "gpt_oss, LoRA on experts")
 
 
@@ -81,7 +84,6 @@ ROWS = {
     "KL reference": Row("gpt2", KL),
     "KL reference, LoRA": Row("gpt2", KL | LORA),
     "critic": Row("gpt2", CRITIC, "TextPPO"),
-    "critic, LoRA, KL reference": Row("gemma2", CRITIC | LORA | KL, "TextPPO"),
     "teacher": Row("phi3", TEACHER),
     "adapter with dropout": Row("qwen3", KL, adapter=DROPPING_ADAPTER),
     "entropy bonus": Row("granite", {"entropy_coeff": 0.5}),
@@ -93,7 +95,13 @@ ROWS = {
     },
     "no prefix tree": Row(settings={"prefix_tree": False}),
     "micro-batches, activation checkpointing": Row(
-        settings={"max_tokens_per_micro_batch": 30, "activation_checkpointing": True}
+        settings=CHECKPOINTING | {"max_tokens_per_micro_batch": 30}
+    ),
+    "trunks, critic, LoRA, KL reference": Row("gemma2", TRUNKS | CRITIC | LORA | KL, "TextPPO"),
+    "trunks, CPU kernels": Row("wide_llama", TRUNKS | KL | CHECKPOINTING, is_extra=True),
+    "trunks, hybrid": Row("lfm2", TRUNKS | KL, is_extra=True),
+    "trunks, an agent that branches": Row(
+        settings=TRUNKS | {"env": None, "agent": plain.branches}, is_extra=True
     ),
     "CPU kernels": Row("wide_llama", KL),
     "CPU kernels, LoRA": Row("wide_llama", LORA),
@@ -104,8 +112,8 @@ ROWS = {
     "CPU kernels off": Row("wide_llama", KL | {"cpu_kernels": False}),
     "compiled": Row("qwen2", KL | {"torch_compile_learner": True}),
     "runners, LoRA": Row("gemma2", LORA | {"num_env_runners": 2}),
-    "DDP, critic": Row("gpt2", CRITIC | KL | {"num_learners": 2}, "TextPPO"),
-    "FSDP, runner": Row(
-        "llama", KL | {"num_learners": 2, "sharding": "fsdp", "num_env_runners": 1}
+    "DDP, critic, trunks": Row("gpt2", TRUNKS | CRITIC | KL | {"num_learners": 2}, "TextPPO"),
+    "FSDP, runner, trunks": Row(
+        "llama", TRUNKS | KL | {"num_learners": 2, "sharding": "fsdp", "num_env_runners": 1}
     ),
 }

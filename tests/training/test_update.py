@@ -102,7 +102,7 @@ def test_loss_and_gradient_are_the_formulas_for_any_token_budget(tiny_model, nam
 def test_every_estimator_is_on_the_tree_and_independent_of_the_budget(tiny_model, estimator):
     policy, updater = updater_for(tiny_model, has_value_head=True)
     torch.nn.init.normal_(policy.value_head.weight, std=0.1)
-    found, reports = [], []
+    found, saved = [], []
     for budget in (1, 999):
         batch, report = make_batch(tiny_model), UpdateReport()
         add_noisy_logprobs(batch, "teacher_logprobs")
@@ -111,9 +111,9 @@ def test_every_estimator_is_on_the_tree_and_independent_of_the_budget(tiny_model
         request = request_for(batch, Objective(vf_loss_coeff=0.5), budget=budget)
         updater.accumulate_gradients(request, 0, report)
         found.append(gradients(policy))
-        reports.append(report.sums["packed_tokens"])
+        saved.append(1 - report.sums["packed_tokens"] / report.sums["unpacked_tokens"])
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
-    assert found[0]["value_head.weight"].any() and reports[1] < 0.7 * reports[0]
+    assert found[0]["value_head.weight"].any() and min(saved) > 0.3
 
 
 def test_a_tied_group_is_skipped_but_stays_in_the_denominator(tiny_model):
