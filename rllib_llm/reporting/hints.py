@@ -16,6 +16,7 @@ _LOGPROB_GAP = 0.05  # Rounding alone gives about 0.01 in bf16.
 _LOGPROB_GAP_FP32 = 0.005
 _KL_PER_UPDATE = 0.1
 _CLIPPED_SHARE = 0.2
+_MASKED_SHARE = 0.2
 _FAILED_SHARE = 0.05
 _WAITING_SHARE = 0.5
 _NEAR_ZERO_LOSS = 0.01
@@ -33,6 +34,7 @@ _SOURCES = {
     "entropy": ("actor/entropy", f"{_NEW_STACK}entropy", f"{_OLD_STACK}entropy"),
     "gap": ("rollout/logprob_gap",),
     "staleness": ("rollout/staleness/max",),
+    "masked": ("rollout/importance_masked_ratio",),
     "kl": ("actor/ppo_kl", f"{_NEW_STACK}mean_kl_loss", f"{_OLD_STACK}kl"),
     "clipped": ("actor/pg_clipfrac",),
     "failed": ("rollout/reward_failure_ratio",),
@@ -140,6 +142,16 @@ def _sampler_disagrees(facts: _Facts) -> Finding:
     return None
 
 
+def _tokens_masked(facts: _Facts) -> Finding:
+    if facts["masked"] > _MASKED_SHARE:
+        stale = f", or lower {facts.setting('max_staleness')} or lr" * (facts["staleness"] > 0)
+        return (
+            f"{facts['masked']:.0%} of tokens are outside importance_mask, and teach nothing.",
+            f"Widen importance_mask{stale}.",
+        )
+    return None
+
+
 def _policy_jumps(facts: _Facts) -> Finding:
     if abs(facts["kl"]) > _KL_PER_UPDATE or facts["clipped"] > _CLIPPED_SHARE:
         signs = [] if math.isnan(facts["kl"]) else [f"KL {format_value(facts['kl'])}"]
@@ -216,6 +228,7 @@ _RULES: dict[str, tuple[Callable[[_Facts], Finding], int]] = {
     "environment_fails": (_environment_fails, 3),
     "updates_skipped": (_updates_skipped, 1),
     "sampler_disagrees": (_sampler_disagrees, 1),
+    "tokens_masked": (_tokens_masked, 2),
     "policy_jumps": (_policy_jumps, 2),
     "groups_tie": (_groups_tie, 3),
     "replies_cut_off": (_replies_cut_off, 2),

@@ -59,6 +59,8 @@ LANGUAGE_MODEL = Profile(
             Column("reference kl", "actor/reference_kl"),
             Column("teacher kl", "actor/teacher_kl"),
             Column("sampler gap", "rollout/logprob_gap"),
+            Column("masked", "rollout/importance_masked_ratio", "percent"),
+            Column("effective samples", "rollout/effective_sample_size", "percent"),
             Column("staleness", "rollout/staleness/mean"),
         ],
         "time": [

@@ -124,6 +124,8 @@ def update_metrics(reports: Sequence[UpdateReport]) -> Metrics:
     norms = reports[0].grad_norms
     taken = [norm for norm in norms if math.isfinite(norm)]
     tokens, steps = total("tokens"), max(len(taken), 1)
+    squares = total("importance_squared")
+    effective = min(total("importance") ** 2 / squares, tokens) if squares else 0.0
     # If no token had a gradient, the group that checked the sampler tells the entropy.
     source = "" if tokens else "scored_"
     return {
@@ -140,6 +142,8 @@ def update_metrics(reports: Sequence[UpdateReport]) -> Metrics:
         "actor/skipped_updates": len(norms) - len(taken),
         "critic/vf_loss": total("vf_loss") / steps,
         "rollout/logprob_gap": ratio(total("logprob_gap"), total("compared_tokens")),
+        "rollout/importance_masked_ratio": total("masked") / max(tokens, 1),
+        "rollout/effective_sample_size": effective / tokens if tokens else 1.0,
         "perf/max_memory_allocated_gb": max(r.sums["allocated_bytes"] for r in reports) / GIB,
         "perf/max_memory_reserved_gb": max(r.sums["reserved_bytes"] for r in reports) / GIB,
         "perf/tree_saved_ratio": (total("unpacked_tokens") - total("packed_tokens"))

@@ -1,5 +1,6 @@
 """The whole loss of a micro-batch: policy loss, KL, entropy bonus and value loss."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -62,12 +63,14 @@ class Objective:
             self.clip_dual,
         )
         policy_loss, is_clipped = self._policy_loss(tokens)
+        importance, is_masked = self._importance(tokens.old_logprobs - batch["sampler_logprobs"])
         if self.importance_cap is not None:
-            gap = (tokens.old_logprobs - batch["sampler_logprobs"]).clamp(max=MAX_LOG_RATIO)
-            policy_loss = policy_loss * gap.exp().clamp(max=self.importance_cap)
+            policy_loss = policy_loss * importance
+        weights = weights.masked_fill(is_masked, 0)
 
         log_ratio = tokens.log_ratio
         sums = {"pg_loss": weights * policy_loss, "entropy": tokens.entropy, "ppo_kl": -log_ratio}
+        sums |= {"masked": is_masked, "importance": importance, "importance_squared": importance**2}
         loss = policy_loss
         if is_clipped is not None:
             sums["pg_clipfrac"] = is_clipped
@@ -88,6 +91,13 @@ class Objective:
             loss = loss + self.vf_loss_coeff * errors
         sums["loss"] = total = (weights * loss).sum()
         return total, {name: value.detach().sum().float() for name, value in sums.items()}
+
+    def _importance(self, gap: Tensor) -> tuple[Tensor, Tensor]:
+        """Learner over sampler probability after the mask and the cap, and where it is masked."""
+        ratio = gap.clamp(max=MAX_LOG_RATIO).exp()
+        low, high = self.importance_mask or (0.0, math.inf)
+        is_masked = (ratio < low) | (ratio > high)
+        return ratio.clamp(max=self.importance_cap or math.inf).masked_fill(is_masked, 0), is_masked
 
     def _policy_loss(self, tokens: LossInputs) -> LossOutputs:
         result = self.policy_loss(tokens)

@@ -29,6 +29,7 @@ def healthy_then(**changes):
         ({"response_length__clip_ratio": 0.8}, {}, "80% of", "max_response_tokens (now 16)"),
         ({"actor__entropy": 0.05}, {}, "from 0.800 to 0.050", "entropy_coeff"),
         ({"rollout__logprob_gap": 0.3}, {}, "0.300", "engine_kwargs"),
+        ({"rollout__importance_masked_ratio": 0.4}, {}, "40%", "importance_mask"),
         ({"rollout__logprob_gap": 0.01}, {"precision": "fp32"}, "0.010", "engine_kwargs"),
         ({"rollout__logprob_gap": 0.3, "rollout__staleness__max": 4}, {}, "0.300", "max_staleness"),
         ({"actor__ppo_kl": -1.96}, {}, "KL -1.96", "lr (now 2e-05)"),
