@@ -9,9 +9,12 @@ from rllib_llm.engines.paged import PagedEngine
 from rllib_llm.engines.plain import PlainEngine
 from rllib_llm.engines.tree import TreeEngine
 from rllib_llm.modeling.loading import load_policy
-from rllib_llm.modeling.source import ModelSpec
+from rllib_llm.modeling.source import ModelSpec, inspect_model
+from rllib_llm.rollout.chat import ChatFormat
 from tests.architectures import save_architecture
 from tests.engines.test_engines import CONTEXTS, HEADER, finish, generate, requests_for
+from tests.families import family_folder
+from tests.modeling.test_images import CAT, request_for
 
 each_engine = pytest.mark.parametrize("kind", [TreeEngine, PagedEngine, PlainEngine])
 
@@ -34,7 +37,7 @@ def change_weights(policy):
 @pytest.mark.parametrize(
     ("name", "precision"), [("llama", "fp32"), ("llama", "bf16"), ("qwen3_5_text", "fp32")]
 )
-@pytest.mark.parametrize("kind", [TreeEngine, PagedEngine])
+@each_engine
 def test_replies_go_on_and_nothing_old_serves_a_later_request(
     tmp_path_factory, kind, name, precision
 ):
@@ -64,6 +67,21 @@ def test_replies_go_on_and_nothing_old_serves_a_later_request(
         tolerance = 0.05 if precision == "bf16" else 1e-4
         assert found.logprobs[0] == pytest.approx(expected.logprobs[0], abs=tolerance)
         assert set(found.weight_versions) == {3}
+
+
+def test_no_picture_features_of_old_weights_serve_a_later_request(tmp_path_factory):
+    folder = family_folder("smolvlm", tmp_path_factory)
+    policy, chat = load_policy(ModelSpec(folder)), ChatFormat(inspect_model(folder))
+    engine, changed = TreeEngine(policy), load_policy(ModelSpec(folder))
+    before, after, expected = (request_for(chat, "a<image>b", [CAT]) for _ in range(3))
+    with engine.session(Sampling()):
+        finish(engine, [before])
+        with engine.new_weights(1):
+            change_weights(policy)
+        finish(engine, [after])
+    change_weights(changed)
+    generate(TreeEngine(changed), [expected])
+    assert after.logprobs == pytest.approx(expected.logprobs, abs=1e-5)
 
 
 @each_engine
