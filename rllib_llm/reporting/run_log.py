@@ -9,7 +9,8 @@ from typing import Any
 from rllib_llm.config.settings import Settings
 from rllib_llm.reporting.metrics_log import MetricsLog
 from rllib_llm.reporting.progress import ProgressWriter
-from rllib_llm.rollout.records import EpisodeKey, file_name, write_rollouts
+from rllib_llm.reporting.rollout_writer import RolloutWriter
+from rllib_llm.rollout.records import EpisodeKey, file_name
 from rllib_llm.seeds import derive_seed
 from rllib_llm.storage import Folder
 from rllib_llm.trajectory import Group
@@ -33,6 +34,7 @@ class RunLog:
         self._rollouts = rollout_folder(settings.rollout_dir, trial)
         self._log = MetricsLog(trial.filesystem, trial.path_of("metrics.jsonl")) if trial else None
         self._progress = ProgressWriter(trial.path if trial and trial.is_local else None)
+        self._writer = RolloutWriter()
         self._unread: list[str] = []
         self._topics: set[str] = set()
 
@@ -59,17 +61,22 @@ class RunLog:
     def progress(self, phase: str) -> Callable[[int, int], None]:
         return functools.partial(self._progress.update, phase)
 
+    def prepare_training(
+        self, iteration: int, groups: Sequence[Group], advantages: Mapping[EpisodeKey, float]
+    ) -> None:
+        """Starts to make the file that `record_training` will write."""
+        if self._rollouts and self._keep_ratio:
+            self._writer.prepare(iteration, self._kept(groups), advantages)
+
     def record_training(
         self, iteration: int, groups: Sequence[Group], advantages: Mapping[EpisodeKey, float]
     ) -> None:
         if self._rollouts and self._keep_ratio:
-            draws = (random.Random(derive_seed("keep", g.group_id)).random() for g in groups)
-            kept = [g for g, draw in zip(groups, draws, strict=True) if draw < self._keep_ratio]
-            write_rollouts(self._rollouts, iteration, kept, advantages)
+            self._writer.write(self._rollouts, iteration, self._kept(groups), advantages)
 
     def record_evaluation(self, iteration: int, groups: Sequence[Group]) -> None:
         if self._rollouts:
-            write_rollouts(self._rollouts / EVALUATION_FOLDER, iteration, groups, {})
+            self._writer.write(self._rollouts / EVALUATION_FOLDER, iteration, groups, {})
 
     def record_result(self, result: Mapping[str, Any]) -> None:
         if self._log:
@@ -77,6 +84,7 @@ class RunLog:
 
     def rewind(self, iteration: int, episodes: int) -> None:
         """Removes what an earlier attempt at this trial wrote past this point."""
+        self.flush()
         if not self._log or not self._rollouts:
             return
         self._log.rewind(episodes)
@@ -85,5 +93,14 @@ class RunLog:
                 if name.startswith("iteration_") and name > file_name(iteration):
                     folder.delete(name)
 
+    def flush(self) -> None:
+        """Waits for the rollout files, and raises the error of one that could not be written."""
+        self._writer.flush()
+
     def close(self) -> None:
         self._progress.close()
+        self.flush()
+
+    def _kept(self, groups: Sequence[Group]) -> list[Group]:
+        draws = (random.Random(derive_seed("keep", g.group_id)).random() for g in groups)
+        return [g for g, draw in zip(groups, draws, strict=True) if draw < self._keep_ratio]

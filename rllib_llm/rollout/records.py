@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -39,7 +40,13 @@ SCHEMA = pa.schema(
     metadata={"rllib_llm_format_version": "1"},
 )
 
-_NO_TOKENS: dict[str, Any] = {"token_ids": [], "loss_mask": [], "logprobs": []}
+# Only so much is held twice while a file is made.
+ROW_GROUP_TOKENS = 2**20
+_NO_TOKENS = {
+    "token_ids": np.empty(0, np.int32),
+    "loss_mask": np.empty(0, np.bool_),
+    "logprobs": np.empty(0, np.float32),
+}
 EpisodeKey = tuple[int, int]
 
 
@@ -47,18 +54,36 @@ def file_name(iteration: int) -> str:
     return f"iteration_{iteration:06d}.parquet"
 
 
-def write_rollouts(
-    folder: Folder, iteration: int, groups: Sequence[Group], advantages: Mapping[EpisodeKey, float]
-) -> None:
+def encode_rollouts(
+    iteration: int, groups: Sequence[Group], advantages: Mapping[EpisodeKey, float]
+) -> pa.Buffer:
     """`advantages` is by group id and sample index, for the episodes that were trained on."""
-    rows = [row for group in groups for row in _rows(group, iteration, advantages)]
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), sink, compression="zstd")
-    folder.write(file_name(iteration), sink.getvalue())
+    sink, rows, tokens = pa.BufferOutputStream(), list[dict[str, Any]](), 0
+    with pq.ParquetWriter(sink, SCHEMA, compression="zstd") as writer:
+        for row in (row for group in groups for row in _rows(group, iteration, advantages)):
+            if tokens >= ROW_GROUP_TOKENS:
+                writer.write_table(_table(rows))
+                rows, tokens = [], 0
+            rows.append(row)
+            tokens += len(row["token_ids"])
+        writer.write_table(_table(rows))
+    return sink.getvalue()
 
 
 def read_rollouts(folder: Folder, name: str) -> list[dict[str, Any]]:
     return list(pq.read_table(pa.BufferReader(folder.read(name))).to_pylist())
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> pa.Table:
+    def column(name: str, kind: pa.DataType) -> pa.Array:
+        values = [row[name] for row in rows]
+        if name not in _NO_TOKENS or not rows:
+            return pa.array(values, kind)
+        # Given a list of arrays, pyarrow would convert their numbers one at a time.
+        flat = np.concatenate(values, dtype=_NO_TOKENS[name].dtype, casting="unsafe")
+        return pa.ListArray.from_arrays(np.cumsum([0, *map(len, values)]), flat, kind)
+
+    return pa.table([column(field.name, field.type) for field in SCHEMA], schema=SCHEMA)
 
 
 def _rows(

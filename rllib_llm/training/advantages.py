@@ -1,15 +1,17 @@
 """Advantage estimators: pure functions that return one value per episode, or one per token."""
 
-import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rllib_llm.trajectory import scores_tie
 
 EPSILON = 1e-6
+_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class AdvantageInputs:
     @property
     def rewards(self) -> Tensor:
         """The total per episode."""
-        return torch.stack([part.sum() for part in self.by_episode(self.token_rewards)])
+        return torch.segment_reduce(self.token_rewards, "sum", lengths=self.lengths)
 
     @property
     def group_size(self) -> Tensor:
@@ -74,12 +76,12 @@ def rloo(batch: AdvantageInputs) -> Tensor:
 
 
 def reinforce_plus_plus(batch: AdvantageInputs) -> Tensor:
-    return _whiten(_discounted_sums(batch, batch.token_rewards, batch.gamma))
+    return whiten_in_place(discounted_returns(batch))
 
 
 def gae(batch: AdvantageInputs) -> Tensor:
     assert batch.values is not None
-    return _whiten(lambda_returns(batch) - batch.values)
+    return whiten_in_place(lambda_returns(batch) - batch.values)
 
 
 def distillation(batch: AdvantageInputs) -> Tensor:
@@ -94,21 +96,39 @@ def lambda_returns(batch: AdvantageInputs) -> Tensor:
     next_values = batch.values.roll(-1)
     next_values[batch.lengths.cumsum(0) - 1] = 0
     errors = batch.token_rewards + batch.gamma * next_values - batch.values
-    return _discounted_sums(batch, errors, batch.gamma * batch.lambda_) + batch.values
+    return _discounted_sums(errors, batch.lengths, batch.gamma * batch.lambda_) + batch.values
 
 
-def _discounted_sums(batch: AdvantageInputs, per_token: Tensor, discount: float) -> Tensor:
-    sums: list[float] = []
-    for episode in batch.by_episode(per_token):
-        backwards = itertools.accumulate(episode.flip(0).tolist(), lambda a, b: discount * a + b)
-        sums += reversed(list(backwards))
-    return torch.tensor(sums, dtype=per_token.dtype)
+def discounted_returns(batch: AdvantageInputs) -> Tensor:
+    return _discounted_sums(batch.token_rewards, batch.lengths, batch.gamma)
 
 
-def _whiten(values: Tensor) -> Tensor:
-    if scores_tie(values.min(), values.max()):
-        return torch.zeros_like(values)
-    return (values - values.mean()) / (values.std() + EPSILON)
+def whiten_in_place(values: Tensor) -> Tensor:
+    if scores_tie(*values.aminmax()):
+        return values.zero_()
+    values -= values.mean()
+    return values.div_(values.norm() / math.sqrt(len(values) - 1) + EPSILON)
+
+
+def _discounted_sums(values: Tensor, lengths: Tensor, discount: float) -> Tensor:
+    """From each value to its episode's end.
+
+    Episodes are padded to whole blocks, and one product gives the sums within every block. What
+    follows a block is the same problem on the blocks' first sums.
+    """
+    if len(values) == len(lengths):
+        return values.clone()
+    blocks = (lengths + _BLOCK - 1) // _BLOCK
+    runs = torch.stack([lengths, blocks * _BLOCK - lengths], 1).numpy().ravel()
+    is_real = np.tile([True, False], len(lengths)).repeat(runs)
+    padded = values.new_zeros(len(is_real))
+    padded.numpy()[is_real] = values.numpy()
+    places = torch.arange(_BLOCK, dtype=values.dtype)
+    sums = padded.view(-1, _BLOCK) @ (discount ** (places[:, None] - places)).tril()
+    following = _discounted_sums(sums[:, 0], blocks, discount**_BLOCK).roll(-1)
+    following[blocks.cumsum(0) - 1] = 0
+    sums.addr_(following, discount ** (_BLOCK - places))
+    return torch.from_numpy(sums.numpy().ravel()[is_real])
 
 
 ESTIMATORS: dict[str, Estimator] = {

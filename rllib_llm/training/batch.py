@@ -1,5 +1,6 @@
 """From scored groups to optimiser steps: rewards per token, advantages and loss weights."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +9,24 @@ import torch
 from torch import Tensor
 
 from rllib_llm.errors import ConfigError
-from rllib_llm.training.advantages import AdvantageInputs, Estimator, lambda_returns
+from rllib_llm.training.advantages import (
+    AdvantageInputs,
+    Estimator,
+    discounted_returns,
+    distillation,
+    dr_grpo,
+    gae,
+    grpo,
+    lambda_returns,
+    reinforce_plus_plus,
+    rloo,
+    whiten_in_place,
+)
 from rllib_llm.training.losses import kl_penalty
 from rllib_llm.training.samples import Sample, gather, scatter
 from rllib_llm.trajectory import Episode, Group
+
+PART_TOKENS = 2**17
 
 
 @dataclass
@@ -55,36 +70,68 @@ class TrainBatch:
     ) -> None:
         if not self.samples:
             return
-        logprobs = self._known("old_logprobs")
-        if logprobs is None:
-            logprobs = gather(self.samples, "sampler_logprobs").double()
-        token_rewards = torch.cat([_token_rewards(entry.episode) for entry in self.episodes])
-        if kl_coeff:
-            self.kl = kl_penalty(logprobs, gather(self.samples, "reference_logprobs"), kl_estimator)
-            token_rewards -= kl_coeff * self.kl
-        inputs = AdvantageInputs(
-            token_rewards,
-            lengths=torch.tensor([entry.episode.response_length for entry in self.episodes]),
-            group_index=torch.tensor([e.group_id for e in self.episodes]).unique(
-                return_inverse=True
-            )[1],
-            logprobs=logprobs,
-            values=self._known("values"),
-            teacher_logprobs=self._known("teacher_logprobs"),
-            gamma=gamma,
-            lambda_=lambda_,
-        )
-        self.rewards = inputs.rewards
-        advantages = _per_token(estimator, inputs)
+        lengths = torch.tensor([entry.episode.response_length for entry in self.episodes])
+        groups = torch.tensor([e.group_id for e in self.episodes]).unique(return_inverse=True)[1]
+        bounds = [0, *lengths.cumsum(0).tolist()]
+        has_values = "values" in self.samples[0].per_token
+        self.rewards = torch.empty(len(lengths), dtype=torch.float64)
+        self.kl = torch.empty(bounds[-1] if kl_coeff else 0)
+        returns = torch.empty(bounds[-1])
+
+        def inputs_of(first: int, stop: int) -> AdvantageInputs:
+            entries = self.episodes[first:stop]
+            samples = [sample for entry in entries for sample in entry.samples]
+
+            def known(name: str) -> Tensor | None:
+                return gather(samples, name, np.float64) if name in samples[0].per_token else None
+
+            if (logprobs := known("old_logprobs")) is None:
+                logprobs = gather(samples, "sampler_logprobs", np.float64)
+            token_rewards = _token_rewards([entry.episode for entry in entries])
+            if kl_coeff:
+                kl = kl_penalty(logprobs, gather(samples, "reference_logprobs"), kl_estimator)
+                self.kl[bounds[first] : bounds[stop]] = kl
+                token_rewards.sub_(kl, alpha=kl_coeff)
+            per_episode = token_rewards, lengths[first:stop], groups[first:stop]
+            per_token = logprobs, known("values"), known("teacher_logprobs")
+            return AdvantageInputs(*per_episode, *per_token, gamma, lambda_)
+
+        # A few episodes at a time stay in the processor's cache, and take no memory to speak of.
+        is_by_part = estimator in (reinforce_plus_plus, gae, distillation)
+        advantages = torch.empty(bounds[-1] if is_by_part else 0, dtype=torch.float64)
+        cuts = np.searchsorted(bounds, range(0, bounds[-1], PART_TOKENS)).tolist()
+        for first, stop in itertools.pairwise(sorted({*cuts, len(lengths)})):
+            part, tokens = inputs_of(first, stop), slice(bounds[first], bounds[stop])
+            self.rewards[first:stop] = part.rewards
+            if has_values:
+                returns[tokens] = targets = lambda_returns(part)
+            if estimator is gae:
+                assert part.values is not None
+                advantages[tokens] = targets - part.values
+            elif is_by_part:
+                unwhitened = distillation if estimator is distillation else discounted_returns
+                advantages[tokens] = unwhitened(part)
+
+        if estimator in (grpo, dr_grpo, rloo):  # They read only totals, here as one token each.
+            totals = self.rewards
+            advantages = estimator(
+                AdvantageInputs(totals, torch.ones_like(lengths), groups, totals)
+            )
+        elif not is_by_part:
+            advantages = torch.as_tensor(estimator(inputs_of(0, len(lengths))))
+        elif estimator is not distillation:
+            whiten_in_place(advantages)
+        advantages = _per_token(estimator, advantages, lengths)
         scatter(self.samples, "advantages", advantages)
-        scatter(
-            self.samples, "returns", advantages if inputs.values is None else lambda_returns(inputs)
-        )
+        scatter(self.samples, "returns", returns if has_values else returns.copy_(advantages))
 
     def mean_advantages(self) -> dict[tuple[int, int], float]:
         """By group id and sample index, for the episodes that are trained on."""
         return {
-            (e.group_id, e.episode.sample_index): gather(e.samples, "advantages").mean().item()
+            (e.group_id, e.episode.sample_index): float(
+                sum(s.per_token["advantages"].sum(dtype=np.float64) for s in e.samples)
+                / e.episode.response_length
+            )
             for e in self.episodes
             if self.is_trainable
         }
@@ -115,9 +162,6 @@ class TrainBatch:
                 steps.append([sample for entry in entries for sample in entry.samples])
         return steps
 
-    def _known(self, name: str) -> Tensor | None:
-        return gather(self.samples, name).double() if name in self.samples[0].per_token else None
-
 
 def overlong_penalty(episode: Episode, max_response_tokens: int, buffer_tokens: int) -> float:
     """Falls from 0 to -1 as the longest turn runs through the last `buffer_tokens` of its limit."""
@@ -127,21 +171,22 @@ def overlong_penalty(episode: Episode, max_response_tokens: int, buffer_tokens: 
     return -max(excess, 0) / buffer_tokens
 
 
-def _token_rewards(episode: Episode) -> Tensor:
-    assert episode.score is not None
-    rewards = torch.zeros(episode.response_length, dtype=torch.float64)
-    rewards[np.cumsum(episode.turn_lengths) - 1] = rewards.new_tensor(episode.turn_rewards)
-    rewards[-1] += episode.score - sum(episode.turn_rewards)
-    return rewards
+def _token_rewards(episodes: Sequence[Episode]) -> Tensor:
+    turn_ends = np.cumsum([length for episode in episodes for length in episode.turn_lengths])
+    last_turns = np.cumsum([len(episode.turn_lengths) for episode in episodes]) - 1
+    rewards = np.zeros(turn_ends[-1])
+    rewards[turn_ends - 1] = [reward for episode in episodes for reward in episode.turn_rewards]
+    rest = [(episode.score or 0.0) - sum(episode.turn_rewards) for episode in episodes]
+    rewards[turn_ends[last_turns] - 1] += rest
+    return torch.from_numpy(rewards)
 
 
-def _per_token(estimator: Estimator, inputs: AdvantageInputs) -> Tensor:
-    advantages = torch.as_tensor(estimator(inputs))
-    if advantages.shape == inputs.lengths.shape:
-        advantages = advantages.repeat_interleave(inputs.lengths)
-    if advantages.shape != inputs.token_rewards.shape or not advantages.isfinite().all():
+def _per_token(estimator: Estimator, advantages: Tensor, lengths: Tensor) -> Tensor:
+    shapes = lengths.shape, (int(lengths.sum()),)
+    values = advantages.detach().float().cpu().numpy()
+    if advantages.shape not in shapes or not np.isfinite(values).all():
         raise ConfigError(
             f"advantage {getattr(estimator, '__name__', '')} must return finite numbers: one per "
-            f"episode ({len(inputs.lengths)}) or one per token ({len(inputs.token_rewards)})."
+            f"episode ({len(lengths)}) or one per token ({shapes[1][0]})."
         )
-    return advantages
+    return torch.from_numpy(values if values.shape == shapes[1] else values.repeat(lengths.numpy()))

@@ -28,11 +28,9 @@ def mean(values: Iterable[float | None]) -> float:
 
 
 def spread(name: str, values: npt.ArrayLike) -> Metrics:
-    array = np.asarray(values, np.float64)
-    return {
-        f"{name}/{kind}": float(getattr(array, kind)()) if array.size else math.nan
-        for kind in ("max", "mean", "min")
-    }
+    array = np.asarray(values if np.size(values) else math.nan)
+    found = {"max": array.max(), "mean": array.mean(dtype=np.float64), "min": array.min()}
+    return {f"{name}/{kind}": float(value) for kind, value in found.items()}
 
 
 def key_part(name: str) -> str:

@@ -32,10 +32,10 @@ class Sample:
         return len(self.sequence.token_ids)
 
 
-def gather(samples: Sequence[Sample], name: str) -> Tensor:
-    if name == "sampler_logprobs":
-        return torch.from_numpy(np.concatenate([s.sequence.logprobs for s in samples]))
-    return torch.from_numpy(np.concatenate([sample.per_token[name] for sample in samples]))
+def gather(samples: Sequence[Sample], name: str, dtype: type | None = None) -> Tensor:
+    is_sampled = name == "sampler_logprobs"
+    parts = [s.sequence.logprobs if is_sampled else s.per_token[name] for s in samples]
+    return torch.from_numpy(np.concatenate(parts, dtype=dtype))
 
 
 def micro_batch(samples: Sequence[Sample], logprobs: Tensor) -> dict[str, Any]:
@@ -53,6 +53,8 @@ def micro_batch(samples: Sequence[Sample], logprobs: Tensor) -> dict[str, Any]:
 
 
 def scatter(samples: Sequence[Sample], name: str, values: Tensor) -> None:
-    parts = values.detach().float().cpu().split([s.sequence.num_sampled for s in samples])
-    for sample, part in zip(samples, parts, strict=True):
-        sample.per_token[name] = part.numpy()
+    flat, start = values.detach().float().cpu().numpy(), 0
+    if len(flat) != sum(sample.sequence.num_sampled for sample in samples):
+        raise ValueError(f"{len(flat)} {name} are not one for each sampled token.")
+    for sample in samples:
+        sample.per_token[name] = flat[start : (start := start + sample.sequence.num_sampled)]

@@ -123,3 +123,64 @@ def test_an_estimator_of_your_own_gives_a_value_per_episode_or_is_refused():
     for broken in (lambda batch: batch.rewards[:1], lambda batch: batch.rewards / 0):
         with pytest.raises(ConfigError, match="one per episode"):
             advantages(broken, [group_of([3, 1], [2, 1])])
+
+
+def plain_advantages(name, groups, known, gamma, lambda_, kl_coeff):
+    """Advantages and returns by token, and rewards by episode, from a loop over Python's floats."""
+    raw, returns, totals, start = [], [], [], 0
+    for episode in (episode for group in groups for episode in group.episodes):
+        own = {key: values[start:][: episode.response_length] for key, values in known.items()}
+        start += episode.response_length
+        rewards = []
+        for length, reward in zip(episode.turn_lengths, episode.turn_rewards, strict=True):
+            rewards += [0.0] * (length - 1) + [reward]
+        rewards[-1] += episode.grade.score
+        later, error, following, rows = 0.0, 0.0, 0.0, []
+        for t in reversed(range(len(rewards))):
+            rewards[t] -= kl_coeff * (own["old_logprobs"][t] - own["reference_logprobs"][t])
+            later, value = rewards[t] + gamma * later, own["values"][t]
+            error, following = rewards[t] + gamma * (following + lambda_ * error) - value, value
+            gap = own["teacher_logprobs"][t] - own["old_logprobs"][t]
+            rows.append(({"gae": error, "distillation": gap}.get(name, later), error + value))
+        raw += [row[0] for row in reversed(rows)]
+        returns += [row[1] for row in reversed(rows)]
+        totals.append(sum(rewards))
+    if name not in GROUP_ESTIMATORS:
+        return raw if name == "distillation" else whitened(raw), returns, totals
+    found, left = [], iter(totals)
+    for group in groups:
+        rewards = [next(left) for _ in group.episodes]
+        scale = {"grpo": 1 / (statistics.stdev(rewards) + 1e-6), "dr_grpo": 1, "rloo": 3 / 2}[name]
+        for episode, reward in zip(group.episodes, rewards, strict=True):
+            found += [scale * (reward - statistics.mean(rewards))] * episode.response_length
+    return found, returns, totals
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("seed", range(8))
+def test_every_estimator_equals_a_plain_loop(name, seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr("rllib_llm.training.batch.PART_TOKENS", [1, 40, 500, 10**6][seed % 4])
+    groups = [
+        group_of(rng.normal(size=3).tolist(), [*rng.choice([1, 2, 16, 17, 256, 300], 3)], group_id)
+        for group_id in rng.permutation(9)[:3].tolist()
+    ]
+    episodes = [episode for group in groups for episode in group.episodes]
+    for episode in episodes:
+        ends = np.unique(
+            [0, *rng.integers(episode.response_length, size=2), episode.response_length]
+        )
+        episode.turn_lengths = np.diff(ends).tolist()
+        episode.turn_rewards = rng.normal(size=len(ends) - 1).tolist()
+    size = sum(episode.response_length for episode in episodes)
+    keys = ("old_logprobs", "reference_logprobs", "teacher_logprobs", "values")
+    known = {key: rng.standard_normal(size, np.float32).tolist() for key in keys}
+    gamma, lambda_ = [(1.0, 1.0), (0.999, 0.95), (0.0, 1.0), (1.0, 0.0), (0.5, 0.9)][seed % 5]
+    options = {"gamma": gamma, "lambda_": lambda_, "kl_coeff": 0.1 * (seed % 3)}
+    expected = plain_advantages(name, groups, known, **options)
+    # A user's function gets the whole batch at once, and may hand it to one of ours.
+    for estimator in (name, lambda batch: ESTIMATORS[name](batch)):
+        batch = computed(estimator, groups, known, **options)
+        found = gather(batch.samples, "advantages"), gather(batch.samples, "returns"), batch.rewards
+        for values, plain in zip(found, expected, strict=True):
+            np.testing.assert_allclose(values, plain, rtol=2e-7, atol=1e-10)
