@@ -53,8 +53,10 @@ class AgentProcess:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._child: ChildProcess | None = None
-        self.has_failed = False
-        """Whether an episode of this batch has."""
+        self._has_failed = False
+        """Whether an episode of this batch has, in the present process."""
+        self._child_of_key: dict[str, ChildProcess] = {}
+        self._retired: dict[ChildProcess, ThreadPoolExecutor] = {}
         self._is_busy = False
         allow_many_connections()
         self._start()
@@ -63,7 +65,7 @@ class AgentProcess:
         offered = {"row": row, "base_url": self.endpoint.base_url, "api_key": key, "model": MODEL}
         if self._child is None or self._child.has_died:
             self._start()
-        child = self._ready_child()
+        child = self._child_of_key[key] = self._ready_child()
         number, ending = next(self._numbers), Future[Ending]()
         with self._lock:
             self._playing[number] = ending
@@ -73,15 +75,36 @@ class AgentProcess:
             self._fail_all(child, self._playing)
         return ending
 
+    def release(self, key: str, has_failed: bool) -> None:
+        """For an episode that has ended or is given up."""
+        self.endpoint.revoke(key)
+        child = self._child_of_key.pop(key, None)
+        self._has_failed |= has_failed and child is self._child
+        self._end_retired()
+
+    def retire_if_failed(self) -> None:
+        """A stream has no batch's end, so the process is ended with its last episode instead."""
+        if self._child and self._has_failed:
+            self._retired[self._child] = self._sender
+            self._child, self._has_failed = None, False
+            self._end_retired()
+
     def end_leftovers(self) -> None:
         """For a batch's end. What a failed episode began can only be ended with the process."""
-        child, has_failed, self.has_failed = self._child, self.has_failed, False
+        child, has_failed, self._has_failed = self._child, self._has_failed, False
         if child and (self._playing or (has_failed and (self._is_busy or child.has_descendants))):
             self._kill()
 
     def close(self) -> None:
         self._kill()
+        self._child_of_key.clear()
+        self._end_retired()
         self.endpoint.close()
+
+    def _end_retired(self) -> None:
+        for child in [c for c in self._retired if c not in self._child_of_key.values()]:
+            child.kill()
+            self._retired.pop(child).shutdown(wait=False, cancel_futures=True)
 
     def _kill(self) -> None:
         child, self._child = self._child, None
@@ -116,7 +139,9 @@ class AgentProcess:
     def _collect(self, child: ChildProcess, playing: dict[int, Future[Ending]]) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                number, ending, self._is_busy = child.receive()
+                number, ending, is_busy = child.receive()
+                if child is self._child:
+                    self._is_busy = is_busy
                 with self._lock:
                     if number in playing:
                         playing.pop(number).set_result(ending)

@@ -21,6 +21,7 @@ from ray.tune import PlacementGroupFactory
 
 from rllib_llm.algorithms import hooks, progress_csv, ray_private, results, shipping
 from rllib_llm.algorithms.config import TextAlgorithmConfig
+from rllib_llm.algorithms.env_runner import Requester, SampleRequest
 from rllib_llm.algorithms.learners import KINDS, Learners, UpdateResult, WeightPublisher
 from rllib_llm.algorithms.placement import (
     bundles_for,
@@ -30,6 +31,7 @@ from rllib_llm.algorithms.placement import (
 )
 from rllib_llm.algorithms.portable_values import DATASET_KEYS, InMemory, launch_directory
 from rllib_llm.algorithms.runners import Runners
+from rllib_llm.algorithms.streaming import StreamingCollector
 from rllib_llm.checkpoint.format import Checkpoint, DamagedCheckpointError, write_checkpoint
 from rllib_llm.checkpoint.history import new_checkpoint_folder
 from rllib_llm.checkpoint.model_folder import MODEL_FOLDER
@@ -59,7 +61,7 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
     """Trains a language model: plays groups of episodes, and updates on their advantages."""
 
     config: TextAlgorithmConfig
-    rollouts: RolloutCollector
+    rollouts: RolloutCollector | StreamingCollector
     runners: Runners
     learners: Learners
     weights: WeightPublisher
@@ -259,13 +261,7 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         self._needs_rewind, self._needs_export = True, False
 
         self._start_actors(config)
-        self.rollouts = RolloutCollector(
-            self.resolved,
-            newest_player=lambda: self.runners.player(
-                self.weights.current, self.task.trainer_state(self.counters)
-            ),
-            check=self._stop_if_mostly_failed,
-        )
+        self.rollouts = self._new_collector()
         notes = [*self.task.notes, *self.learners.info.notes, *self.runners.notes()]
         for note in notes if self._trial else [*notes, *notes_outside_tune(config)]:
             self.run_log.note(note)
@@ -325,6 +321,19 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         lacks_adapter = self.resolved.engine == "vllm" and self.resolved.model_spec.lora_adapter
         if self._keeps_actors or lacks_adapter:
             self.weights.publish(version=0)
+
+    def _new_collector(self) -> RolloutCollector | StreamingCollector:
+        config, runners, check = self.resolved, self.runners, self._stop_if_mostly_failed
+
+        def newest() -> Requester:
+            weights, state = self.weights.current, self.task.trainer_state(self.counters)
+            return lambda split, prompts: SampleRequest.of(
+                config, self.task.spec, split, prompts, weights, state
+            )
+
+        if config.streaming:
+            return StreamingCollector(config, runners, newest, check)
+        return RolloutCollector(config, lambda: runners.player(newest()), check)
 
     def _end_trial(self) -> None:
         try:

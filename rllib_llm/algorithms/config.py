@@ -85,10 +85,10 @@ _READ_BY_RLLIB = (
 _BUILT_IN = {
     *(name for name, field in SETTINGS.items() if field.metadata["group"] in ("policy", "scale")),
     *("engine", "engine_kwargs", "teacher_model_id"),
-}
+} - {"max_staleness", "streaming"}
 _BUILT_INTO_VLLM = {
     *("stop_strings", "max_prompt_tokens", "max_response_tokens", "max_episode_tokens"),
-    *("max_turns", "env", "tools", "agent", *NARROWING_KEYS),
+    *("max_turns", "env", "tools", "agent", "streaming", *NARROWING_KEYS),
 }
 _PINNED = "_resolved"
 _NOT_SET_BY_USERS = {*ray_private.KEYS_SET_BY_RLLIB, _PINNED}

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,11 +24,11 @@ from rllib_llm.algorithms.hooks import RUNNER_CALLBACKS, overrides
 from rllib_llm.algorithms.object_store import get_tensors
 from rllib_llm.algorithms.placement import use_assigned_cpus
 from rllib_llm.algorithms.rl_module import TextRLModule, text_spaces
+from rllib_llm.algorithms.runner_stream import RunnerStream, result_or_error
 from rllib_llm.algorithms.shipping import unpack_code
 from rllib_llm.config.resolved import ResolvedConfig, narrowing_keys
 from rllib_llm.engines.choice import torch_engine
 from rllib_llm.engines.interface import Engine, Sampling
-from rllib_llm.errors import UserError
 from rllib_llm.rewards.trainer_state import TrainerState
 from rllib_llm.rollout.collector import CollectedGroups
 from rllib_llm.rollout.rollouts import GroupRequest, Rollout
@@ -37,6 +36,8 @@ from rllib_llm.slowdowns import SLOWDOWNS
 from rllib_llm.task.spec import TaskSpec
 from rllib_llm.training.host_memory import leave_new_tensors_unfilled
 from rllib_llm.trajectory import Episode, Group, is_reply
+
+STOP_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class SampleRequest:
         trainer_state: TrainerState,
     ) -> Self:
         return cls(task, split, groups, config.sampling(split), weights, trainer_state)
+
+
+Requester = Callable[[str, list[GroupRequest]], SampleRequest]
+"""Makes requests for prompts of a split, always with the same weights."""
 
 
 class TextEpisode(SingleAgentEpisode):
@@ -135,6 +140,10 @@ class TextEnvRunner(EnvRunner):
         if self.worker_index and self.resolved.engine != "vllm":
             self.make_module(on_gpu=bool(self.resolved.num_gpus_per_env_runner))
 
+    @functools.cached_property
+    def stream(self) -> RunnerStream:
+        return RunnerStream(self)
+
     def make_module(self, shared: TextRLModule | None = None, on_gpu: bool = False) -> None:
         """`shared` is the learner's, where both are in one process."""
         self.module = shared
@@ -174,37 +183,42 @@ class TextEnvRunner(EnvRunner):
         for weights in chunks:
             self.module.set_state({n: w for n, w in weights.items() if n.startswith("model.")})
 
-    def sample(self, request: SampleRequest) -> list[Group]:
-        self.open_task(request.task)
-        engine = self.start_engine(request.task)
-        if self.lacks(request.weights):
+    def take_weights(self, weights: Weights) -> None:
+        assert self._engine is not None
+        if self.lacks(weights):
             if self.resolved.weight_transfer == "native":
                 raise RuntimeError("This runner has not been sent the weights.")
-            self.load_weights(map(get_tensors, request.weights.chunks))
-            self.weights_serial = request.weights.serial
+            with self._engine.new_weights(weights.version):
+                self.load_weights(map(get_tensors, weights.chunks))
+            self.weights_serial = weights.serial
+        self._engine.weight_version = weights.version
+
+    def begin_rollout(self, request: SampleRequest) -> Rollout:
+        self.open_task(request.task)
+        engine = self.start_engine(request.task)
+        self.take_weights(request.weights)
         # As on RLlib's evaluation runners, what callbacks log there stays apart from training.
         self.config.in_evaluation = held_out = request.split != "train"
         self.metrics = MetricsLogger() if held_out else self._training_metrics
-        engine.weight_version = request.weights.version
         rules_for = functools.partial(self._rules_for, request.split)
         self._rollout = Rollout(engine, rules_for, request.trainer_state)
-        groups = self._rollout.run(request.groups, request.sampling, self.on_progress)
-        self._fire_callbacks(groups)
+        return self._rollout
+
+    def sample(self, request: SampleRequest) -> list[Group]:
+        groups = self.begin_rollout(request).run(request.groups, request.sampling, self.on_progress)
+        self.fire_callbacks(groups)
         return groups
 
-    def sample_with_logs(self, request: SampleRequest) -> CollectedGroups:
-        groups = self.sample(request)
-        notes, waits = [*SLOWDOWNS, *self._rollout.notes], self._rollout.waits
+    def with_logs(self, groups: list[Group]) -> CollectedGroups:
+        notes, waits = [*SLOWDOWNS, *self._rollout.notes], self._rollout.take_waits()
         return CollectedGroups(groups, logged=[self.get_metrics()], notes=notes, waits=waits)
 
+    def sample_with_logs(self, request: SampleRequest) -> CollectedGroups:
+        return self.with_logs(self.sample(request))
+
     def sample_or_error(self, request: SampleRequest) -> tuple[int, CollectedGroups | Exception]:
-        """RLlib ends an actor that raises, and tells the caller only that it is unavailable."""
-        try:
-            return self.worker_index, self.sample_with_logs(request)
-        except UserError as error:
-            return self.worker_index, error
-        except Exception:
-            return self.worker_index, RuntimeError(f"A runner failed:\n{traceback.format_exc()}")
+        play = functools.partial(result_or_error, lambda: self.sample_with_logs(request))
+        return self.worker_index, self.stream.run(play) if self.resolved.streaming else play()
 
     def assert_healthy(self) -> None:
         assert self._engine or self.resolved.engine == "vllm" or not self.worker_index
@@ -223,12 +237,14 @@ class TextEnvRunner(EnvRunner):
         """RLlib's group may call it, but all state is in the requests."""
 
     def stop(self) -> None:
+        if self.resolved.streaming:
+            self.stream.end(STOP_TIMEOUT_S)
         self._open_task.close()
         self._task_id = None
         if self.vllm:
             self.vllm.close()
 
-    def _fire_callbacks(self, groups: list[Group]) -> None:
+    def fire_callbacks(self, groups: list[Group]) -> None:
         functions = {name: getattr(self.config, f"callbacks_{name}") for name in RUNNER_CALLBACKS}
         if not self._callbacks and not any(functions.values()):
             return

@@ -114,6 +114,16 @@ def refuse_ignored_overrides(config: Any) -> None:
                 f"{kind.__name__} overrides {', '.join(sorted(names))}, which is never called "
                 f"here. {contract.advice}"
             )
+    runner = config.env_runner_cls
+    if config.streaming and any("sample" in vars(c) for c in runner.__mro__ if _is_users(c)):
+        raise ConfigError(
+            f"{runner.__name__} overrides sample, which plays a whole batch, and streaming has "
+            "none. Use the callback on_sample_end, which sees each group, or turn streaming off."
+        )
+
+
+def _is_users(kind: type) -> bool:
+    return not is_ours(kind) and kind not in EnvRunner.__mro__
 
 
 def warnings_for(algorithm: Any) -> Iterator[str]:

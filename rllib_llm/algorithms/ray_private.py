@@ -233,4 +233,8 @@ def restart_runner(group: Any, worker_id: int) -> None:
     cut_short = actor.apply.remote(lambda runner: time.sleep(KILL_TIMEOUT_S))
     ray.kill(actor, no_restart=False)
     ray.wait([cut_short], timeout=KILL_TIMEOUT_S)
+    mark_unhealthy(group, worker_id)
+
+
+def mark_unhealthy(group: Any, worker_id: int) -> None:
     group._worker_manager.set_actor_state(worker_id, healthy=False)

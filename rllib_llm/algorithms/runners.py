@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import ray
+
 from rllib_llm.algorithms import ray_private
-from rllib_llm.algorithms.env_runner import SampleRequest, TextEnvRunner, Weights
+from rllib_llm.algorithms.env_runner import Requester, SampleRequest, TextEnvRunner
 from rllib_llm.algorithms.learners import Learners
 from rllib_llm.algorithms.native_transfer import NativeTransfer
 from rllib_llm.errors import UserError
-from rllib_llm.rewards.trainer_state import TrainerState
 from rllib_llm.rollout.collector import CollectedGroups, Player
 from rllib_llm.task.spec import TaskSpec
 from rllib_llm.trajectory import Group
@@ -35,7 +36,6 @@ class Runners:
     ):
         self._group = group
         self._config = config
-        self._task = task
         self._progress = progress
         self._slowest_s = self._slowest_s_per_episode = 0.0
         self._restored_ids: list[int] = []
@@ -48,10 +48,19 @@ class Runners:
             self.local = runner = group.local_env_runner
             runner.open_task(task)
 
-    def player(self, weights: Weights, state: TrainerState) -> Player:
-        return lambda split, prompts: self.sample(
-            SampleRequest.of(self._config.resolved, self._task, split, prompts, weights, state)
-        )
+    def player(self, request: Requester) -> Player:
+        return lambda split, prompts: self.sample(request(split, prompts))
+
+    def call(self, id_: int, function: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
+        return ray_private.call(ray_private.runner_actors(self._group)[id_], function, *arguments)
+
+    def replace(self, id_: int, is_alive: bool) -> None:
+        """Ray restarts a dead runner itself. One that hangs or has crashed is ended first."""
+        self.num_replaced += 1
+        if is_alive:
+            ray_private.restart_runner(self._group, id_)
+        else:
+            ray_private.mark_unhealthy(self._group, id_)
 
     def notes(self) -> list[str]:
         """What slows the runners' models. The learners may be on another kind of device."""
@@ -96,16 +105,13 @@ class Runners:
                 return dataclasses.replace(
                     whole, sampled=[done[g.group_id] for g in request.groups]
                 )
-        raise RuntimeError(
-            f"Runners died or hung {MAX_ATTEMPTS} times on the same prompts. They may lack memory, "
-            "or sample_timeout_s may be too short. Ray's worker logs have the cause."
-        )
+        raise kept_dying()
 
     def _attempt(
         self, request: SampleRequest, attempt: int
     ) -> tuple[list[CollectedGroups], Exception | None]:
         groups = request.groups
-        ids = self._healthy_ids()[: len(groups)]
+        ids = self.healthy_ids()[: len(groups)]
         shares = [groups[number :: len(ids)] for number in range(len(ids))]
         episodes = sum(group.size for group in shares[0])
         timeout_s = self._config.sample_timeout_s or self._timeout_s(episodes) * 2**attempt
@@ -124,16 +130,14 @@ class Runners:
                 raise error
         results = {id_: result for id_, result in replies if not isinstance(result, Exception)}
         for lost in set(ids) - set(results):
-            self.num_replaced += 1
-            if lost in self._group.healthy_worker_ids():  # It lives, but hangs or has crashed.
-                ray_private.restart_runner(self._group, lost)
+            self.replace(lost, is_alive=lost in self._group.healthy_worker_ids())
         if len(results) == len(ids):
             seconds = time.monotonic() - start
             self._slowest_s = max(seconds, self._slowest_s)
             self._slowest_s_per_episode = max(seconds / episodes, self._slowest_s_per_episode)
         return list(results.values()), next(iter(errors), None)
 
-    def _healthy_ids(self) -> list[int]:
+    def healthy_ids(self) -> list[int]:
         """Takes back runners that Ray has restarted, and waits only if there is no other."""
         deadline = time.monotonic() + self._config.env_runner_restore_timeout_s
         self._restored_ids += self._group.probe_unhealthy_env_runners(timeout_seconds=0.2)
@@ -146,8 +150,19 @@ class Runners:
 
     def _timeout_s(self, episodes: int) -> float:
         """A small batch can take as long as a large one: both wait for their longest reply."""
-        expected = max(self._slowest_s, self._slowest_s_per_episode * episodes)
-        return max(MIN_TIMEOUT_S, TIMEOUT_FACTOR * expected) if expected else FIRST_TIMEOUT_S
+        return time_limit_s(max(self._slowest_s, self._slowest_s_per_episode * episodes))
+
+
+def time_limit_s(expected_s: float) -> float:
+    """`expected_s` is 0 while nothing is known."""
+    return max(MIN_TIMEOUT_S, TIMEOUT_FACTOR * expected_s) if expected_s else FIRST_TIMEOUT_S
+
+
+def kept_dying() -> RuntimeError:
+    return RuntimeError(
+        f"Runners died or hung {MAX_ATTEMPTS} times on the same prompts. They may lack memory, "
+        "or sample_timeout_s may be too short. Ray's worker logs have the cause."
+    )
 
 
 def _sample(

@@ -126,6 +126,11 @@ def _schedule(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
 
 
 def _scale(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
+    if given.streaming and not (given.max_staleness and given.num_env_runners):
+        yield (
+            "Under streaming, runners go on sampling while the weights change. "
+            "Set max_staleness and num_env_runners to 1 or more."
+        )
     if given.max_staleness and not given.num_env_runners:
         yield "Generation can overlap with training only in an actor. Set num_env_runners."
     if given.sharding == "fsdp" and given.num_learners < 2:

@@ -136,7 +136,8 @@ class Settings:
     weight_transfer: Literal["object_store", "native"] = setting("object_store", "scale", "How weights reach vLLM. `native` is vLLM's own: CUDA IPC under `colocate`, and NCCL otherwise.", is_late=True)
     offload: bool = setting(False, "scale", "Keeps the optimiser's state in host memory between uses, and without FSDP the reference and the teacher too.")
     max_staleness: int = setting(0, "scale", "How many updates old a rollout may be. Above 0, generation overlaps with training.", at_least=0)
-    sample_timeout_s: float | None = setting(None, "scale", "A runner that takes longer is replaced. By default two hours at first, then ten times the slowest so far and at least ten minutes, doubled on each retry.", above=0)
+    streaming: bool = setting(False, "scale", "With `max_staleness`, runners hand over each group as it finishes, and replies go on through weight updates; see [streaming](scaling.md#streaming). Gives up exact reproduction.", is_late=True)
+    sample_timeout_s: float | None = setting(None, "scale", "A runner that takes longer, or under `streaming` finishes no group for so long, is replaced. By default two hours at first, then ten times the slowest so far and at least ten minutes, doubled on each retry.", above=0)
     wait_for_resources: bool = setting(False, "scale", "Waits for CPUs or GPUs that the cluster lacks, as on one that autoscales, instead of failing.")
 
     seed: int = setting(0, "run", "All randomness derives from it.", at_least=0, at_most=2**31)

@@ -47,7 +47,7 @@ class AgentPlay:
         self._listen()
 
     def close(self) -> None:
-        self._agent.endpoint.revoke(self._key)
+        self._agent.release(self._key, has_failed=self._episode.env_error is not None)
         with self._lock:
             self._is_closed = True
             self._ring()
@@ -130,7 +130,6 @@ class AgentPlay:
         self._fail(f"{problem} The last refusal: {refusal}" if refusal else problem, reason)
 
     def _fail(self, error: str, reason: FinishReason = "error") -> None:
-        self._agent.has_failed = True
         self._episode.finish_reason, self._episode.env_error = reason, error
         self.close()
         self._on_end(None, None)

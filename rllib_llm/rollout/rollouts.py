@@ -2,12 +2,14 @@
 
 import functools
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rllib_llm.agents.process import AgentProcess
 from rllib_llm.engines.interface import Engine, Sampling
 from rllib_llm.rewards.submission import Submission
 from rllib_llm.rewards.trainer_state import TrainerState
@@ -15,7 +17,7 @@ from rllib_llm.rollout.agent_play import AgentPlay
 from rllib_llm.rollout.env_play import EnvPlay
 from rllib_llm.rollout.judging import score_env_failures
 from rllib_llm.rollout.rules import EpisodeRules
-from rllib_llm.rollout.stage import LiveGroup, Play, Stage
+from rllib_llm.rollout.stage import NAP_S, LiveGroup, Play, Stage
 from rllib_llm.training.batch import overlong_penalty
 from rllib_llm.trajectory import Episode, Grade, Group, Row
 
@@ -31,7 +33,7 @@ class GroupRequest:
 
 
 class Rollout:
-    """One batch of groups, played with one version of the weights."""
+    """One session of an engine, in which it plays a batch of groups or a stream of them."""
 
     def __init__(
         self, engine: Engine, rules_for: Callable[[Row], EpisodeRules], trainer_state: TrainerState
@@ -39,12 +41,21 @@ class Rollout:
         self._engine = engine
         self._rules_for = rules_for
         self._trainer_state = trainer_state
+        self._waiting: deque[tuple[LiveGroup, Episode]] = deque()
         self._live: dict[int, Play] = {}
-        self._gradings: list[tuple[list[Episode], Future[list[Grade]]]] = []
+        self._gradings: list[_Grading] = []
+        self._agents: set[AgentProcess] = set()
         self._num_open = self._num_ended = 0
-        self.notes: list[str] = []
-        self.waits: dict[str, float] = {}
-        """The seconds for which the engine stood still, by what it waited for."""
+        self._waits: defaultdict[str, float] = defaultdict(float)
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for agent in self._agents for note in agent.notes]
+
+    def take_waits(self) -> dict[str, float]:
+        """The seconds for which the engine has stood still, by what it waited for."""
+        waits, self._waits = self._waits, defaultdict(float)
+        return dict(waits)
 
     def run(
         self,
@@ -52,28 +63,63 @@ class Rollout:
         sampling: Sampling,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> list[Group]:
+        groups = self.add(requests, self._trainer_state)
+        total, stage = len(self._waiting), Stage(self._engine, sampling)
+        with self._session(sampling):
+            while self._waiting or self._num_open:
+                self._step(stage)
+                on_progress(self._num_ended, total)
+        started = time.monotonic()
+        for grading in self._gradings:
+            grading.scored()
+        self._waits["reward"] += time.monotonic() - started
+        return groups
+
+    def stream(self, sampling: Sampling) -> Generator[list[Group], None, None]:
+        """Yields before each step, with the groups that were scored in the last, until all are.
+
+        At each yield, the caller may `add` groups and give the engine new weights.
+        """
+        stage = Stage(self._engine, sampling, is_repeatable=False)
+        with self._session(sampling):
+            yield []
+            while self._waiting or self._num_open or self._gradings:
+                if self._waiting or self._num_open:
+                    self._step(stage)
+                else:
+                    started = time.monotonic()
+                    wait([grading.grades for grading in self._gradings], NAP_S, FIRST_COMPLETED)
+                    self._waits["reward"] += time.monotonic() - started
+                done = [grading for grading in self._gradings if grading.grades.done()]
+                self._gradings = [grading for grading in self._gradings if grading not in done]
+                yield [grading.scored() for grading in done]
+
+    def add(self, requests: Sequence[GroupRequest], trainer_state: TrainerState) -> list[Group]:
+        """From now on, rewards are told `trainer_state`."""
+        if trainer_state.iteration != self._trainer_state.iteration:
+            for agent in self._agents:
+                agent.retire_if_failed()
+        self._trainer_state = trainer_state
         owners = [self._new_group(request) for request in requests]
-        waiting = deque((owner, episode) for owner in owners for episode in owner.group.episodes)
-        total, stage = len(waiting), Stage(self._engine, sampling)
+        self._waiting += ((owner, episode) for owner in owners for episode in owner.group.episodes)
+        self._agents |= {owner.rules.agent for owner in owners if owner.rules.agent}
+        return [owner.group for owner in owners]
+
+    @contextmanager
+    def _session(self, sampling: Sampling) -> Iterator[None]:
         try:
             with self._engine.session(sampling):
-                while waiting or self._num_open:
-                    while waiting and self._has_room_for(*waiting[0]):
-                        self._start(stage, *waiting.popleft())
-                    stage.step()
-                    on_progress(self._num_ended, total)
+                yield
         finally:
             for play in self._live.values():
                 play.close()
-            for agent in {owner.rules.agent for owner in owners if owner.rules.agent}:
+            for agent in self._agents:
                 agent.end_leftovers()
-                self.notes += agent.notes
-        started = time.monotonic()
-        for episodes, grading in self._gradings:
-            for episode, grade in zip(episodes, grading.result(), strict=True):
-                episode.grade = grade
-        self.waits = {"env": stage.seconds_waited, "reward": time.monotonic() - started}
-        return list(map(_scored, owners))
+
+    def _step(self, stage: Stage) -> None:
+        while self._waiting and self._has_room_for(*self._waiting[0]):
+            self._start(stage, *self._waiting.popleft())
+        self._waits["env"] += stage.step()
 
     def _new_group(self, request: GroupRequest) -> LiveGroup:
         episodes = [
@@ -124,15 +170,29 @@ class Rollout:
             if submission
         }
         if rules.grader and graded:
-            episodes = [owner.group.episodes[index] for index in graded]
-            self._gradings.append((episodes, rules.grader.submit(list(graded.values()))))
+            grades = rules.grader.submit(list(graded.values()))
+        else:
+            graded, grades = {}, Future[list[Grade]]()
+            grades.set_result([])
+        self._gradings.append(_Grading(owner, list(graded), grades))
 
 
-def _scored(owner: LiveGroup) -> Group:
-    rules = owner.rules
-    score_env_failures(owner.group, rules.on_error)
-    for episode in owner.group.episodes:
-        episode.length_penalty = overlong_penalty(
-            episode, rules.limits.max_response_tokens, rules.overlong_buffer_tokens
-        )
-    return owner.group
+@dataclass(eq=False)
+class _Grading:
+    """A group whose episodes have all ended."""
+
+    owner: LiveGroup
+    sample_indices: list[int]
+    grades: Future[list[Grade]]
+
+    def scored(self) -> Group:
+        """Waits for the grades."""
+        group, rules = self.owner.group, self.owner.rules
+        for index, grade in zip(self.sample_indices, self.grades.result(), strict=True):
+            group.episodes[index].grade = grade
+        score_env_failures(group, rules.on_error)
+        for episode in group.episodes:
+            episode.length_penalty = overlong_penalty(
+                episode, rules.limits.max_response_tokens, rules.overlong_buffer_tokens
+            )
+        return group

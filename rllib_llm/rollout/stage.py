@@ -15,6 +15,7 @@ from rllib_llm.trajectory import Group
 # Quick environments are waited for. Batches then do not depend on thread timing, which keeps a
 # run repeatable bit for bit.
 GRACE_S = 0.25
+NAP_S = 0.02
 Then = Callable[[Future[Any] | None], None]
 """Gets the future, or None on a time-out."""
 
@@ -22,15 +23,13 @@ Then = Callable[[Future[Any] | None], None]
 class Stage:
     """Runs every callback on the thread that calls `step`, so episodes need no locks."""
 
-    def __init__(self, engine: Engine, sampling: Sampling):
+    def __init__(self, engine: Engine, sampling: Sampling, is_repeatable: bool = True):
         self.sampling = sampling
-        self.seconds_waited = 0.0
-        """For users' code, while the engine stood still."""
         self._engine = engine
         self._generating: dict[Request, Callable[[], None]] = {}
         self._awaited: dict[Future[Any], tuple[float, Then]] = {}
         self._watched: dict[Future[Any], Then] = {}
-        self._patient = True
+        self._patient = is_repeatable
 
     def generate(self, request: Request, then: Callable[[], None]) -> None:
         self._generating[request] = then
@@ -44,20 +43,21 @@ class Stage:
         """For something that may never happen, and so holds nothing up."""
         self._watched[future] = then
 
-    def step(self) -> None:
+    def step(self) -> float:
+        """Returns the seconds for which the engine stood still, waiting for users' code."""
         started = time.monotonic()
         if self._awaited and self._patient:
             self._patient = not wait(self._awaited, GRACE_S).not_done
         elif self._awaited and not self._generating:
-            wait(self._awaited, GRACE_S, FIRST_COMPLETED)
+            wait(self._awaited, NAP_S, FIRST_COMPLETED)
         now = time.monotonic()
-        self.seconds_waited += now - started
         for future in [f for f, (limit, _) in self._awaited.items() if f.done() or now > limit]:
             self._awaited.pop(future)[1](future if future.done() else None)
         for future in [future for future in self._watched if future.done()]:
             self._watched.pop(future)(future)
         for request in self._engine.step():
             self._generating.pop(request)()
+        return now - started
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Decides which prompts a run trains on next."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,15 +18,19 @@ class PromptSource:
     """Draws a task's prompts in its seeded order, and learns what came of them.
 
     Under `max_staleness`, drawing runs ahead of `observe`, on another thread. The state covers
-    only what was observed, so a resumed run draws the rest again.
+    only what was observed, so a resumed run draws the rest again. Under `streaming` groups are
+    observed out of order, so the state also lists the draws that were overtaken.
     """
 
     def __init__(self, task: Task, config: ResolvedConfig):
         self._task = task
         self._config = config
-        self._next = 0
-        self.position = 0
+        self.set_state({"position": 0})
+
+    @property
+    def position(self) -> int:
         """The number of draws that were observed, with the prompts dropped between them."""
+        return self._frontier - len(self._overtaken)
 
     def draw(self) -> Iterator[GroupRequest]:
         """An endless, lazy stream, since dynamic sampling cannot say how many it will take."""
@@ -34,19 +39,28 @@ class PromptSource:
 
     def observe(self, groups: Sequence[Group]) -> None:
         """Takes an iteration's scored groups in the order drawn, the dropped ones included."""
-        self.position = groups[-1].group_id + 1
+        self._unobserved.difference_update([group.group_id for group in groups])
+        self._frontier = max(self._frontier, *(group.group_id + 1 for group in groups))
+        self._overtaken = [at for at in sorted(self._unobserved) if at < self._frontier]
 
     def get_state(self) -> dict[str, Any]:
         """It goes into a checkpoint's manifest, so JSON must be able to hold it."""
-        return {"position": self.position}
+        overtaken = {"overtaken": list(self._overtaken)} if self._overtaken else {}
+        return {"position": self._frontier, **overtaken}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self.position = self._next = state["position"]
+        self._frontier: int = state["position"]
+        self._overtaken: list[int] = list(state.get("overtaken", ()))
+        self._next, self._again = self._frontier, deque(self._overtaken)
+        self._unobserved = set(self._overtaken)
 
     def _next_that_fits(self) -> GroupRequest:
         for _ in range(MAX_DROPPED_IN_A_ROW):
-            position, self._next = self._next, self._next + 1
+            position = self._again.popleft() if self._again else self._next
+            self._next = max(self._next, position + 1)
             if row := self._task.training_row(position):
+                self._unobserved.add(position)
                 seed = derive_seed(self._config.seed, "train", position)
                 return GroupRequest(position, row, self._config.generations_per_prompt, seed)
+            self._unobserved.discard(position)
         raise DataError("Every prompt drawn is too long. Raise max_prompt_tokens.")

@@ -23,3 +23,15 @@ def ties_on_even_rows(prompts, completions, **_):
 
 def pay_column(completions, pay, **_):
     return pay
+
+
+def never_a_number(completions, **_):
+    return [float("nan")] * len(completions)
+
+
+def fails_on_the_first_three_rows(prompts, completions, **_):
+    return [float("nan") if prompts[0][-1] in "012" else 1.0] * len(completions)
+
+
+def one_score_in_all(completions, **_):
+    return [1.0]

@@ -7,6 +7,7 @@ import pytest
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rllib_llm import GRPO, DAPOConfig, GRPOConfig
+from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.config import resolved
 from rllib_llm.config.batch_sizes import derive_batch_sizes
 from rllib_llm.errors import ConfigError, DataError
@@ -15,6 +16,12 @@ from tests.algorithms.helpers import ROWS, running, tiny_config
 
 NATIVE = {"weight_transfer": "native", "engine": "vllm"}
 NATIVE |= {"num_gpus_per_learner": 1, "num_gpus_per_env_runner": 1}
+STREAMING = {"streaming": True, "num_env_runners": 1, "max_staleness": 1}
+
+
+class OwnSampler(TextEnvRunner):
+    def sample(self, request):
+        return super().sample(request)[::-1]
 
 
 @pytest.mark.parametrize(("longest", "budget"), [(60, 572), (400, 1200), (8000, 9536)])
@@ -74,6 +81,9 @@ def test_the_defaults_suit_language_models():
         ({"lr_warmup_steps": 10, "lr_decay_steps": 10}, "must exceed"),
         ({"eval_generations_per_prompt": 4}, "eval_temperature"),
         ({"max_staleness": 1}, "num_env_runners"),
+        ({"streaming": True, "num_env_runners": 1}, "Set max_staleness and num_env_runners"),
+        (STREAMING | {"colocate": True}, "Under colocate"),
+        (STREAMING | {"env_runner_cls": OwnSampler}, "overrides sample"),
         ({"sharding": "fsdp"}, "num_learners"),
         ({"engine": "vllm", "top_p": 0.9, "temperature": 0.7}, "top_p"),
         ({"engine": "vllm", "top_k": 9, "temperature": 0.7}, "top_k"),

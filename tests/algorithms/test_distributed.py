@@ -14,7 +14,7 @@ from rllib_llm import TextPPOConfig
 from rllib_llm.algorithms import runners
 from rllib_llm.algorithms.learner import TextLearner
 from rllib_llm.algorithms.learners import LearnerLostError
-from tests.algorithms.helpers import ROWS, has_learned, running, samples_in, tensors_of, train
+from tests.algorithms.helpers import ROWS, running, samples_in, tensors_of, train
 from tests.algorithms.scores import one_scored_in_the_fourth, varied_scores
 from tests.experiments.helpers import wait_for
 from tests.tiny import save_tiny_model
@@ -141,13 +141,6 @@ def test_runners_give_the_rollouts_of_one_process_even_when_they_die(tiny_model,
     for part in ("", "evaluation"):
         found = [samples_in(tmp_path / count / part) for count in "012"]
         assert found[0] == found[1] == found[2] != []
-
-
-def test_overlap_keeps_its_bound_and_learns(tiny_model):
-    with running(tiny_model, num_env_runners=1, max_staleness=2, lr=5e-3) as algorithm:
-        results = train(algorithm, 30)
-    assert [result["rollout/staleness/max"] for result in results] == [0, 1] + [2] * 28
-    assert has_learned(results) and results[5]["rollout/logprob_gap"] > 1e-3
 
 
 @pytest.mark.slow

@@ -1,0 +1,144 @@
+"""Sampling ahead of the learner, by batches and as a stream, on a real runner actor."""
+
+import os
+import signal
+import threading
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import ray
+
+from rllib_llm.algorithms.env_runner import SampleRequest, Weights
+from rllib_llm.algorithms.runner_stream import Handover
+from rllib_llm.algorithms.streams import Streams
+from rllib_llm.envs import TextEnv
+from rllib_llm.errors import RewardError
+from rllib_llm.rollout.collector import CollectedGroups
+from tests.agents import plain
+from tests.algorithms import scores
+from tests.algorithms.helpers import ROWS, has_learned, reset, rollouts_in, running, train
+from tests.experiments.helpers import wait_for
+from tests.tiny import ALPHABET
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+STREAMING = {"num_env_runners": 1, "max_staleness": 2, "streaming": True}
+SMALL = {"num_unique_prompts_per_iter": 2, "generations_per_prompt": 2, "shuffle_dataset": False}
+
+
+@pytest.fixture(scope="module")
+def shared_actors(ray_cluster, tiny_model):
+    with running(tiny_model, **STREAMING) as algorithm:
+        yield algorithm
+
+
+@pytest.fixture
+def start(shared_actors, tiny_model, tmp_path):
+    def started(**settings):
+        reset(shared_actors, tiny_model, **STREAMING | {"rollout_dir": tmp_path} | settings)
+        return shared_actors
+
+    return started
+
+
+def batches_in(folder):
+    """The ids of each iteration's groups, which are their places in the order of prompts."""
+    found = {}
+    for row in rollouts_in(folder):
+        found.setdefault(row["iteration"], set()).add(int(row["episode_id"].split("-")[0]))
+    return [sorted(ids) for ids in found.values()]
+
+
+def held_up_by(gate):
+    """Settings for two turns, between which the first row waits until the file `gate` exists."""
+
+    class Gated(TextEnv):
+        turn = 0
+
+        def reset(self, *, seed=None, options=None):
+            observation, info = super().reset(seed=seed, options=options)
+            self.is_slow = "slow" in str(observation)
+            return observation, info
+
+        def step(self, action):
+            self.turn += 1
+            while self.is_slow and not gate.exists():
+                time.sleep(0.01)
+            return "go on", len(action) + self.turn, self.turn == 2, False, {}
+
+    rows = [{"prompt": "slow"}, *ROWS * 5]
+    one_token = {"stop_strings": [*ALPHABET, ">"]}
+    return SMALL | one_token | {"env": Gated, "dataset": rows, "reward": None}
+
+
+def test_overlap_keeps_its_bound_and_learns(start):
+    results = train(start(streaming=False, lr=5e-3), 30)
+    assert [result["rollout/staleness/max"] for result in results] == [0, 1] + [2] * 28
+    assert has_learned(results) and results[5]["rollout/logprob_gap"] > 1e-3
+
+
+def test_a_stream_keeps_its_bound_and_learns_through_evaluations(start, tmp_path):
+    results = train(start(lr=5e-3, eval_dataset=ROWS[:2], evaluation_interval=15), 30)
+    assert max(result["rollout/staleness/max"] for result in results) == 2
+    assert has_learned(results) and results[-1]["evaluation/score/mean"] > 0.6
+    assert results[0]["rollout/logprob_gap"] < 1e-5
+    used = [number for batch in batches_in(tmp_path) for number in batch]
+    assert len(set(used)) == 30 * 4 and set(used) >= set(range(28 * 4))
+    assert {row["weight_version"] for row in rollouts_in(tmp_path / "evaluation")} == {0, 15, 30}
+
+
+def test_a_slow_group_goes_on_with_newer_weights_and_is_waited_for(start, tmp_path):
+    algorithm = start(**held_up_by(gate := tmp_path / "gate"))
+    train(algorithm, 2)
+    threading.Timer(0.5, gate.touch).start()
+    assert algorithm.train()["rollout/staleness/max"] == 2 and gate.exists()
+    assert 0 in batches_in(tmp_path)[2]
+    slow = [row for row in rollouts_in(tmp_path) if row["row_index"] == 0]
+    assert [row["weight_versions"] for row in slow] == [[0, 2]] * 2
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_resume_plays_the_overtaken_prompts_and_no_other_again(start, tmp_path, streaming):
+    settings = held_up_by(gate := tmp_path / "gate")
+    train(algorithm := start(**settings), 2)
+    checkpoint = algorithm.save_to_path(tmp_path / "checkpoint")
+    gate.touch()
+    algorithm = start(**settings, streaming=streaming)
+    algorithm.restore_from_path(checkpoint)
+    results = train(algorithm, 5)
+    used = [number for batch in batches_in(tmp_path) for number in batch]
+    assert 0 not in used[:4] and len(set(used)) == 14 and set(used) >= set(range(10))
+    assert results[-1]["epochs"] == 14 / 51
+    assert not any(result["rollout/dropped_prompts"] for result in results)
+
+
+def test_tied_groups_are_replaced_and_callbacks_see_each_group(start, tmp_path):
+    def count(samples, metrics_logger, **_):
+        metrics_logger.log_value("seen", len(samples), reduce="sum")
+
+    settings = {"reward": scores.ties_on_even_rows, "dynamic_sampling": True}
+    results = train(start(**SMALL, **settings), 4)
+    assert results[-1]["num_sequences_trained_lifetime"] == 4 * 2 * 2
+    assert sum(result["rollout/dropped_groups"] for result in results) >= 8
+    assert max(result["rollout/staleness/max"] for result in results) <= 2
+
+
+def test_an_agents_process_is_ended_once_a_failure_has_left_something_in_it(start, tmp_path):
+    rows = [{"prompt": "thread", "file": str(tmp_path / "pid")}]
+    algorithm = start(**SMALL, dataset=rows, agent=plain.fails_and_leaves, max_failure_ratio=1)
+    algorithm.train()
+
+
+@pytest.mark.slow
+def test_a_dead_runners_groups_are_played_again(start, tmp_path):
+    algorithm = start(**held_up_by(gate := tmp_path / "gate"))
+    algorithm.train()
+    [_, runner] = algorithm.env_runner_group.foreach_env_runner(lambda _: os.getpid())
+    os.kill(runner, signal.SIGKILL)
+    gate.touch()
+    results = train(algorithm, 5)
+    used = [number for batch in batches_in(tmp_path) for number in batch]
+    assert len(set(used)) == 12 and set(used) >= set(range(6))
+    assert results[-1]["rollout/runners_replaced"] == 1
+    assert max(result["rollout/staleness/max"] for result in results) <= 2
