@@ -114,7 +114,7 @@ class Settings:
     kl_in_reward: bool = setting(False, "objective", "Subtracts the KL from the reward instead of adding it to the loss.")
     entropy_coeff: float = setting(0.0, "objective", "The weight of the entropy bonus.")
     importance_cap: float | None = setting(None, "objective", "Weights each token by learner over sampler probability, truncated here. 2 if unset and `max_staleness` is above 0.", at_least=1)
-    importance_mask: list[float] | None = setting(None, "objective", "`[low, high]`. A token whose learner over sampler probability is outside this range gets no policy gradient.", is_late=True)
+    importance_mask: list[float] | None = setting(None, "objective", "`[low, high]`. A token whose learner over sampler probability is outside this range leaves the loss.", is_late=True)
     max_logprob_gap: float | None = setting(0.15, "objective", "The run stops if `rollout/logprob_gap` is above this although the sampler had the newest weights. Null never stops it.", is_late=True, above=0)
     gamma: float = setting(1.0, "objective", "The discount per sampled token, for `gae` and `reinforce_plus_plus`.", at_least=0, at_most=1)
     lambda_: float = setting(1.0, "objective", "GAE's lambda. Also spelt `lambda`.", at_least=0, at_most=1)

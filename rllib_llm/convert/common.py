@@ -44,6 +44,13 @@ def set_engine(draft: Draft, wants_vllm: bool, key: str) -> bool:
     return wants_vllm
 
 
+def set_importance_mask(draft: Draft, low: float, high: float, *keys: str) -> None:
+    if 0 <= low < 1 < high:
+        draft.set("importance_mask", [low, high], *keys)
+    else:
+        draft.differs("Left out. The range of importance_mask must lie around 1.", *keys)
+
+
 def set_learners(draft: Draft, learners: int, keys: Sequence[str]) -> None:
     """A single learner needs no actor of its own."""
     draft.set("num_learners", learners if learners > 1 else 0, *keys)

@@ -49,6 +49,8 @@ _LEARNERS = "That is the number of GPUs that train, over all nodes."
 _TP = "num_learners must be a multiple of it."
 _TOP_K = "Null turns it off."
 _CAP = "That is the threshold at which each token's weight is truncated."
+_MASK = "That is [low, high], on each token's learner over sampler probability."
+_STREAMING = "Set streaming, max_staleness and num_env_runners; see docs/scaling.md."
 _OPTION = "It is an option of a reward, as in {name: ..., key: value}."
 _KL = "At 0 there is no KL term. kl_in_reward chooses between the loss and the reward."
 _OVERLONG = "That is the length of the buffer at the end of max_response_tokens."
@@ -149,8 +151,9 @@ TRL = Framework(
         "entropy_coef": Key("entropy_coeff", 0.0),
         "use_bias_correction_kl": Key("kl_estimator", True, "k2 has the corrected gradient."),
         "vllm_importance_sampling_correction": Key("importance_cap", True, _CAP),
-        "vllm_importance_sampling_mode": Key("importance_cap", "sequence_mask", _CAP),
+        "vllm_importance_sampling_mode": Key("importance_cap", "sequence_mask", f"{_CAP} token_mask also needs importance_mask."),
         "vllm_importance_sampling_clip_max": Key("importance_cap", 3.0, _CAP),
+        "vllm_importance_sampling_clip_min": Key("importance_mask", float, _MASK),
 
         "use_vllm": Key("engine", False, "It is vllm, torch or auto."),
         "vllm_mode": Key("colocate", "colocate", "Instead of a server, set num_env_runners."),
@@ -172,12 +175,13 @@ TRL = Framework(
         "Training is in bf16 or fp32, and never quantised.": "fp16 load_in_4bit load_in_8bit",
         _ADAMW: "optim=adamw_torch optim=adamw_torch_fused optim_args",
         "The reference stays the initial policy.": "sync_ref_model",
-        "The loss has no such term.": "top_entropy_quantile=1 use_adaptive_entropy off_policy_mask_threshold vllm_importance_sampling_clip_min router_aux_loss_coef neftune_noise_alpha sapo_* vespo_*",
+        "The loss has no such term.": "top_entropy_quantile=1 use_adaptive_entropy off_policy_mask_threshold router_aux_loss_coef neftune_noise_alpha sapo_* vespo_*",
         "Rewards are summed, and then normalised.": "multi_objective_aggregation=sum_then_normalize",
         "The schedule has no such option.": "lr_scheduler_kwargs.*",
         "Pass it to your reward as an option.": "e2b_router_url morph_router_url",
         "Sampling has no such option.": "generation_kwargs.* vllm_guided_decoding_regex vllm_structured_outputs_regex",
         "Write it as dataset and eval_dataset; see docs/datasets.md.": "dataset_mixture.* test_split_size",
+        _STREAMING: "max_staleness max_concurrent_rollouts weight_sync_steps",
         "Tools are set by tools and max_turns.": "max_tool_calling_iterations",
         _RESUME: "resume_from_checkpoint",
     },
@@ -301,7 +305,9 @@ VERL = Framework(
         "algorithm.filter_groups.enable": Key("dynamic_sampling", False),
         "algorithm.filter_groups.max_num_gen_batches": Key("max_sampling_rounds", 0, "It is at least 1."),
         "algorithm.rollout_correction.rollout_is": Key("importance_cap", str, _CAP),
-        "algorithm.rollout_correction.rollout_is_threshold": Key("importance_cap", object, _CAP),
+        "algorithm.rollout_correction.rollout_is_threshold": Key("importance_cap", object, f"{_CAP} low_high also needs importance_mask."),
+        "algorithm.rollout_correction.rollout_rs": Key("importance_mask", str, _MASK),
+        "algorithm.rollout_correction.rollout_rs_threshold": Key("importance_mask", object, f"{_MASK} token_k1 bounds the inverse."),
 
         "rollout.name": Key("engine", "vllm", "It is vllm, torch or auto."),
         "rollout.tensor_model_parallel_size": Key("tensor_parallel_size", 2, _TP),
@@ -331,7 +337,7 @@ VERL = Framework(
         "Give dataset a function that returns the rows; see docs/datasets.md.": "data.custom_cls.* data.sampler.* data.datagen.* data.train_max_samples=-1",
         "The critic is a value head on the policy, and is trained with it from the first step.": "trainer.critic_warmup critic.model.path critic.optim.* critic.ppo_epochs critic.ppo_mini_batch_size",
         "Distillation has one teacher, and no loss settings of its own.": "distillation.distillation_loss.* distillation.teacher_key distillation.teacher_models.*.model_path",
-        "Use max_staleness; see docs/scaling.md.": "async_training.* trainer.v1.trainer_mode=sync trainer.v1.*_async.* trainer.v1.sampler.max_off_policy_*",
+        _STREAMING: "async_training.* trainer.v1.trainer_mode=sync trainer.v1.*_async.* trainer.v1.sampler.max_off_policy_*",
         "Use stop and evaluation_interval, which count iterations.": "rollout.total_rollout_steps rollout.total_epochs rollout.test_freq",
         "The KL coefficient is fixed.": "algorithm.kl_ctrl.type=fixed",
         "The loss has no such term.": "actor.policy_loss.* actor.tau_* actor.loss_scale_factor algorithm.use_pf_ppo algorithm.pf_ppo.* algorithm.gdpo_* algorithm.rollout_correction.loss_type=ppo_clip algorithm.rollout_correction.* model.mtp.* *_loss_coeff",

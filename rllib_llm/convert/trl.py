@@ -220,7 +220,12 @@ def _loss(draft: Draft) -> None:
     on, mode, cap = (f"vllm_importance_sampling_{k}" for k in ("correction", "mode", "clip_max"))
     if draft["use_vllm"] and draft[on]:
         draft.set("importance_cap", draft[cap], on, mode, cap)
-        if draft[mode] != "token_truncate":
+        floor = "vllm_importance_sampling_clip_min"
+        if draft[mode] == "token_mask":
+            common.set_importance_mask(draft, draft[floor] or 0.0, draft[cap], mode, floor, cap)
+        elif draft[floor]:
+            draft.differs("Left out. A weight is truncated only from above.", floor)
+        if draft[mode] not in ("token_truncate", "token_mask"):
             text = f"TRL's {draft[mode]} for vLLM's samples becomes a truncated weight per token."
             draft.differs(text, mode)
 

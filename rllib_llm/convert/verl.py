@@ -1,5 +1,6 @@
 """What a verl launch script means here. keys.py has the keys that are simply copied."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -41,7 +42,8 @@ def from_verl(text: str, assignments: Mapping[str, str]) -> Draft:
         draft.given["data.train_batch_size"] = draft["actor.ppo_mini_batch_size"]
         draft.differs("An iteration takes one mini-batch.", "data.train_batch_size")
     draft.copy_plain_keys()
-    for step in (_lora, _prompts, _reward, _evaluation, _updates, _advantage, _loss, _kl, _layout):
+    objective = _advantage, _loss, _correction, _kl
+    for step in (_lora, _prompts, _reward, _evaluation, _updates, *objective, _layout):
         step(draft)
     common.require(draft, "model.path", "data.train_files")
     common.note_kept_checkpoints(draft)
@@ -254,13 +256,41 @@ def _loss(draft: Draft) -> None:
         sources = (key, "actor.clip_ratio") if draft.given.get(key, 0) is None else (key,)
         bound = draft[sources[-1]]
         draft.set(ours, min(bound, 1.0) if ours == "clip_low" else bound, *sources)
-    level = "algorithm.rollout_correction.rollout_is"
+
+
+def _correction(draft: Draft) -> None:
+    level, rule = (f"algorithm.rollout_correction.rollout_{kind}" for kind in ("is", "rs"))
+    low, high = 0.0, math.inf
+    sources: list[str] = []
     if draft[level]:
-        threshold = draft[f"{level}_threshold"] or 2.0
-        is_number = isinstance(threshold, int | float)
-        draft.set("importance_cap", threshold if is_number else 2.0, level, f"{level}_threshold")
-        if draft[level] != "token" or not is_number:
+        keys = level, f"{level}_threshold"
+        *floor, cap = _bounds(draft[keys[1]] or 2.0) or [None]
+        draft.set("importance_cap", cap or 2.0, *keys)
+        if draft[level] != "token" or not cap:
             draft.differs("Each token has its own weight, truncated at importance_cap.", level)
+        elif floor:
+            low, high, sources = floor[0], cap, [*keys]
+    if draft[rule]:
+        keys = rule, f"{rule}_threshold"
+        if draft[rule] == "token_k1" and (bounds := _bounds(draft[keys[1]])):
+            # verl bounds the inverse ratio, and one number stands for its inverse too.
+            low = max(low, 1 / bounds[-1])
+            high = min(high, 1 / bounds[0] if len(bounds) == 2 else bounds[0])
+            sources += keys
+            draft.differs("Masked tokens still count in the loss's denominator.", rule)
+        else:
+            draft.differs("Left out. importance_mask bounds only each token's ratio.", *keys)
+    if sources:
+        common.set_importance_mask(draft, low, high, *sources)
+
+
+def _bounds(threshold: object) -> list[float]:
+    """The numbers of `high` or `low_high`, or none if it is anything else."""
+    try:
+        bounds = [float(part) for part in str(threshold).split("_")]
+    except ValueError:
+        return []
+    return bounds if len(bounds) <= 2 and all(0 < bound < math.inf for bound in bounds) else []
 
 
 def _kl(draft: Draft) -> None:

@@ -85,6 +85,8 @@ def does_as_told(row, base_url, api_key):
         Path(row["folder"], str(child.pid)).touch()
         assert told == "hangs", "It went wrong."
         child.wait()
+    while told == "waits" and not Path(row["file"]).exists():
+        time.sleep(0.01)
     while told == "loops":
         ask(user(told))
     while told == "insists":

@@ -29,8 +29,8 @@ def never_a_number(completions, **_):
     return [float("nan")] * len(completions)
 
 
-def fails_on_the_first_three_rows(prompts, completions, **_):
-    return [float("nan") if prompts[0][-1] in "012" else 1.0] * len(completions)
+def fails_on_the_first_two_rows(prompts, completions, **_):
+    return [float("nan") if prompts[0][-1] in "01" else 1.0] * len(completions)
 
 
 def one_score_in_all(completions, **_):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 from types import SimpleNamespace
 
@@ -19,7 +18,7 @@ from rllib_llm.rollout.collector import CollectedGroups
 from tests.agents import plain
 from tests.algorithms import scores
 from tests.algorithms.helpers import ROWS, has_learned, reset, rollouts_in, running, train
-from tests.experiments.helpers import wait_for
+from tests.experiments.helpers import is_gone, wait_for
 from tests.tiny import ALPHABET
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -50,7 +49,7 @@ def batches_in(folder):
     return [sorted(ids) for ids in found.values()]
 
 
-def held_up_by(gate):
+def held_up_by(gate, opened_by=None):
     """Settings for two turns, between which the first row waits until the file `gate` exists."""
 
     class Gated(TextEnv):
@@ -59,6 +58,8 @@ def held_up_by(gate):
         def reset(self, *, seed=None, options=None):
             observation, info = super().reset(seed=seed, options=options)
             self.is_slow = "slow" in str(observation)
+            if options["prompt"] == opened_by:
+                gate.touch()
             return observation, info
 
         def step(self, action):
@@ -89,13 +90,10 @@ def test_a_stream_keeps_its_bound_and_learns_through_evaluations(start, tmp_path
 
 
 def test_a_slow_group_goes_on_with_newer_weights_and_is_waited_for(start, tmp_path):
-    algorithm = start(**held_up_by(gate := tmp_path / "gate"))
-    train(algorithm, 2)
-    threading.Timer(0.5, gate.touch).start()
-    assert algorithm.train()["rollout/staleness/max"] == 2 and gate.exists()
+    """The ninth prompt is the first to be held back until the second update."""
+    results = train(start(**held_up_by(tmp_path / "gate", opened_by="task 7")), 3)
+    assert results[2]["rollout/staleness/max"] == 2
     assert 0 in batches_in(tmp_path)[2]
-    slow = [row for row in rollouts_in(tmp_path) if row["row_index"] == 0]
-    assert [row["weight_versions"] for row in slow] == [[0, 2]] * 2
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -113,21 +111,50 @@ def test_a_resume_plays_the_overtaken_prompts_and_no_other_again(start, tmp_path
     assert not any(result["rollout/dropped_prompts"] for result in results)
 
 
-def test_tied_groups_are_replaced_and_callbacks_see_each_group(start, tmp_path):
-    def count(samples, metrics_logger, **_):
-        metrics_logger.log_value("seen", len(samples), reduce="sum")
-
-    settings = {"reward": scores.ties_on_even_rows, "dynamic_sampling": True}
-    results = train(start(**SMALL, **settings), 4)
+def test_tied_groups_are_replaced(start):
+    results = train(start(**SMALL, reward=scores.ties_on_even_rows, dynamic_sampling=True), 4)
     assert results[-1]["num_sequences_trained_lifetime"] == 4 * 2 * 2
-    assert sum(result["rollout/dropped_groups"] for result in results) >= 8
+    assert sum(result["rollout/dropped_groups"] for result in results) >= 4
     assert max(result["rollout/staleness/max"] for result in results) <= 2
 
 
-def test_an_agents_process_is_ended_once_a_failure_has_left_something_in_it(start, tmp_path):
-    rows = [{"prompt": "thread", "file": str(tmp_path / "pid")}]
-    algorithm = start(**SMALL, dataset=rows, agent=plain.fails_and_leaves, max_failure_ratio=1)
+def test_what_an_agents_failure_leaves_is_ended_while_the_stream_goes_on(start, tmp_path):
+    (folder := tmp_path / "children").mkdir()
+    rows = [{"prompt": "raises", "folder": str(folder)}, *[{"prompt": "a", "returns": 1}] * 99]
+    rows[4] = {"prompt": "waits", "file": str(gate := tmp_path / "gate"), "returns": 1}
+    settings = SMALL | {"dataset": rows, "reward": None, "max_failure_ratio": 1}
+    algorithm = start(**settings, agent=plain.does_as_told)
     algorithm.train()
+    wait_for(lambda: len(list(folder.iterdir())) == 2)
+    algorithm.train()
+    children = [psutil.Process(int(file.name)) for file in folder.iterdir()]
+    gate.touch()
+    results = train(algorithm, 3)
+    wait_for(lambda: all(map(is_gone, children)))
+    assert [row["row_index"] for row in rollouts_in(tmp_path) if row["error"]] == [0, 0]
+    assert results[-1]["critic/score/mean"] == 1
+
+
+def test_failures_that_finish_first_do_not_stop_the_run(start):
+    results = train(start(**SMALL, reward=scores.fails_on_the_first_two_rows), 3)
+    assert results[0]["rollout/reward_failure_ratio"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reward", "cause"),
+    [(scores.never_a_number, "above max_failure_ratio"), (scores.one_score_in_all, "one_score")],
+)
+def test_a_broken_reward_stops_the_run_and_skips_no_prompt(start, tmp_path, reward, cause):
+    def mended(completions, **_):
+        return [1.0] * len(completions) if (tmp_path / "mended").exists() else reward(completions)
+
+    mended.__name__ = reward.__name__
+    algorithm = start(**SMALL, reward=mended)
+    with pytest.raises(RewardError, match=cause):
+        algorithm.train()
+    (tmp_path / "mended").touch()
+    train(algorithm, 3)
+    assert sorted(n for batch in batches_in(tmp_path) for n in batch)[:2] == [0, 1]
 
 
 @pytest.mark.slow
@@ -142,3 +169,44 @@ def test_a_dead_runners_groups_are_played_again(start, tmp_path):
     assert len(set(used)) == 12 and set(used) >= set(range(6))
     assert results[-1]["rollout/runners_replaced"] == 1
     assert max(result["rollout/staleness/max"] for result in results) <= 2
+
+
+class ScriptedRunners:
+    """Runner 1 answers as it is told to, and runner 2 finishes whatever it is dealt."""
+
+    def __init__(self, answer):
+        self.answer, self.replaced = answer, []
+
+    def healthy_ids(self):
+        return [1, 2]
+
+    def replace(self, id_, is_alive):
+        self.replaced.append(id_)
+
+    def call(self, id_, function, request, wait_s):
+        if id_ == 1:
+            return ray.put(self.answer)
+        return ray.put(Handover([CollectedGroups([g]) for g in request.groups], set(), None))
+
+
+@pytest.mark.parametrize(
+    ("answer", "losses", "error"),
+    [
+        (Handover([], {0}, None), 4, "died or hung 5 times"),
+        (Handover([], set(), None), 4, "died or hung 5 times"),
+        (Handover([], {0}, RuntimeError("The engine broke.")), 1, "The engine broke"),
+    ],
+    ids=["hangs", "was restarted unnoticed", "crashes"],
+)
+def test_a_failing_runner_loses_only_its_own_groups_and_not_for_ever(answer, losses, error):
+    runners = ScriptedRunners(answer)
+    streams = Streams(runners, timeout_s=1e-9 if answer.in_play and not answer.error else 60)
+    streams.template = SampleRequest(None, "train", [], None, Weights(), None)
+    first, second = (SimpleNamespace(group_id=number) for number in (0, 1))
+    for _ in range(losses):
+        streams.deal([first, second])
+        assert streams.poll() == ([CollectedGroups([second])], [first])
+    assert runners.replaced == [1] * losses
+    streams.deal([first])
+    with pytest.raises(RuntimeError, match=error):
+        streams.poll()

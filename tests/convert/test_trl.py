@@ -73,6 +73,10 @@ def test_trls_defaults_are_written_out(convert):
         ({"eval_strategy": False}, {"eval_dataset": None}),
         ({"use_vllm": True}, {"engine": "vllm", "colocate": True, "importance_cap": 3}),
         (
+            {"use_vllm": True, "vllm_importance_sampling_mode": "token_mask"},
+            {"importance_cap": 3, "importance_mask": [0, 3]},
+        ),
+        (
             SIZES | {"use_vllm": True, "vllm_mode": "server", "accelerate_config": "zero3"},
             {"colocate": False, "num_env_runners": 1, "sharding": "fsdp"},
         ),

@@ -5,6 +5,7 @@ import pytest
 from rllib_llm.cli.main import main
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+CORRECTION = "algorithm.rollout_correction.rollout"
 SCRIPT = f"""#!/bin/bash
 set -x
 python3 -m verl.trainer.main_ppo \\
@@ -94,6 +95,18 @@ def test_verls_defaults_are_written_out(convert):
         ),
         ("actor_rollout_ref.model.lora_rank=64", {"lora_rank": 64, "lora_alpha": 16}),
         ("actor_rollout_ref.model.lora.rank=8", {"lora_rank": 8, "lora_alpha": 32}),
+        (
+            f"{CORRECTION}_is=token {CORRECTION}_is_threshold=0.5_5.0",
+            {"importance_cap": 5, "importance_mask": [0.5, 5]},
+        ),
+        (
+            f"{CORRECTION}_rs=token_k1 {CORRECTION}_rs_threshold=0.25_2.0",
+            {"importance_cap": None, "importance_mask": [0.5, 4]},
+        ),
+        (
+            f"{CORRECTION}_is=token {CORRECTION}_rs=seq_mean_k1 {CORRECTION}_rs_threshold=2",
+            {"importance_cap": 2, "importance_mask": None},
+        ),
         ("trainer.nnodes=2 trainer.n_gpus_per_node=4", {"num_learners": 8, "num_env_runners": 4}),
         ("trainer.n_gpus_per_node=1", {"num_learners": 0, "tensor_parallel_size": 1}),
         (f"{ROLLOUT}.top_k=20", {"top_k": 20, "engine": "vllm"}),
