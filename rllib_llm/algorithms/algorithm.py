@@ -21,7 +21,6 @@ from ray.tune import PlacementGroupFactory
 
 from rllib_llm.algorithms import hooks, progress_csv, ray_private, results, shipping
 from rllib_llm.algorithms.config import TextAlgorithmConfig
-from rllib_llm.algorithms.env_runner import Requester, SampleRequest
 from rllib_llm.algorithms.learners import KINDS, Learners, UpdateResult, WeightPublisher
 from rllib_llm.algorithms.placement import (
     bundles_for,
@@ -31,6 +30,7 @@ from rllib_llm.algorithms.placement import (
 )
 from rllib_llm.algorithms.portable_values import DATASET_KEYS, InMemory, launch_directory
 from rllib_llm.algorithms.runners import Runners
+from rllib_llm.algorithms.sample_request import Requester, SampleRequest
 from rllib_llm.algorithms.streaming import StreamingCollector
 from rllib_llm.checkpoint.format import Checkpoint, DamagedCheckpointError, write_checkpoint
 from rllib_llm.checkpoint.history import new_checkpoint_folder

@@ -6,10 +6,8 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-import ray
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.env_runner import EnvRunner
@@ -25,58 +23,19 @@ from rllib_llm.algorithms.object_store import get_tensors
 from rllib_llm.algorithms.placement import use_assigned_cpus
 from rllib_llm.algorithms.rl_module import TextRLModule, text_spaces
 from rllib_llm.algorithms.runner_stream import RunnerStream, result_or_error
+from rllib_llm.algorithms.sample_request import SampleRequest, Weights
 from rllib_llm.algorithms.shipping import unpack_code
 from rllib_llm.config.resolved import ResolvedConfig, narrowing_keys
 from rllib_llm.engines.choice import torch_engine
-from rllib_llm.engines.interface import Engine, Sampling
-from rllib_llm.rewards.trainer_state import TrainerState
+from rllib_llm.engines.interface import Engine
 from rllib_llm.rollout.collector import CollectedGroups
-from rllib_llm.rollout.rollouts import GroupRequest, Rollout
+from rllib_llm.rollout.rollouts import Rollout
 from rllib_llm.slowdowns import SLOWDOWNS
 from rllib_llm.task.spec import TaskSpec
 from rllib_llm.training.host_memory import leave_new_tensors_unfilled
 from rllib_llm.trajectory import Episode, Group, is_reply
 
 STOP_TIMEOUT_S = 10
-
-
-@dataclass(frozen=True)
-class Weights:
-    """One state of the policy. Every request names one, so no runner can sample from another."""
-
-    version: int = 0
-    """The number of updates behind it."""
-    serial: int = 0
-    """Tells two states apart after a restore. 0 is the model as loaded."""
-    chunks: tuple[ray.ObjectRef, ...] = ()
-
-
-@dataclass(frozen=True)
-class SampleRequest:
-    """The prompts that a runner is to play, with all that it needs for that."""
-
-    task: TaskSpec
-    split: str
-    groups: list[GroupRequest]
-    sampling: Sampling
-    weights: Weights
-    trainer_state: TrainerState
-
-    @classmethod
-    def of(
-        cls,
-        config: ResolvedConfig,
-        task: TaskSpec,
-        split: str,
-        groups: list[GroupRequest],
-        weights: Weights,
-        trainer_state: TrainerState,
-    ) -> Self:
-        return cls(task, split, groups, config.sampling(split), weights, trainer_state)
-
-
-Requester = Callable[[str, list[GroupRequest]], SampleRequest]
-"""Makes requests for prompts of a split, always with the same weights."""
 
 
 class TextEpisode(SingleAgentEpisode):

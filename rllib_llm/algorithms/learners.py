@@ -13,9 +13,9 @@ from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_llm.algorithms import ray_private
-from rllib_llm.algorithms.env_runner import Weights
 from rllib_llm.algorithms.learner import StateKind, TextLearner
 from rllib_llm.algorithms.object_store import get_tensors, put_tensors
+from rllib_llm.algorithms.sample_request import Weights
 from rllib_llm.checkpoint.export import exported_files, publish_files
 from rllib_llm.checkpoint.state import Counters
 from rllib_llm.config.resolved import ResolvedConfig

@@ -9,9 +9,10 @@ from typing import Any
 import ray
 
 from rllib_llm.algorithms import ray_private
-from rllib_llm.algorithms.env_runner import SampleRequest, TextEnvRunner
+from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.algorithms.learner import TextLearner
 from rllib_llm.algorithms.learners import Learners
+from rllib_llm.algorithms.sample_request import SampleRequest
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.errors import UserError
 

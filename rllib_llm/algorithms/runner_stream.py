@@ -7,17 +7,31 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 import ray
 
+from rllib_llm.algorithms.sample_request import SampleRequest, Weights
 from rllib_llm.errors import UserError
 from rllib_llm.rollout.collector import CollectedGroups
-
-if TYPE_CHECKING:
-    from rllib_llm.algorithms.env_runner import SampleRequest, TextEnvRunner
+from rllib_llm.rollout.rollouts import Rollout
+from rllib_llm.trajectory import Group
 
 T = TypeVar("T")
+
+
+class Runner(Protocol):
+    """What a stream needs of the `TextEnvRunner` that owns it."""
+
+    def lacks(self, weights: Weights) -> bool: ...
+
+    def take_weights(self, weights: Weights) -> None: ...
+
+    def begin_rollout(self, request: SampleRequest) -> Rollout: ...
+
+    def fire_callbacks(self, groups: list[Group]) -> None: ...
+
+    def with_logs(self, groups: list[Group]) -> CollectedGroups: ...
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ def result_or_error(function: Callable[[], T]) -> T | Exception:
 class RunnerStream:
     """The actor's thread passes requests in and groups out, so the engine waits for no call."""
 
-    def __init__(self, runner: "TextEnvRunner"):
+    def __init__(self, runner: Runner):
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, "engine")
         self._requests: deque[SampleRequest] = deque()
@@ -52,7 +66,7 @@ class RunnerStream:
         self._in_play: set[int] = set()
         self._is_ending = False
 
-    def exchange(self, request: "SampleRequest | None", wait_s: float) -> Handover:
+    def exchange(self, request: SampleRequest | None, wait_s: float) -> Handover:
         """Adds the request's groups and takes on its weights. Returns as soon as a group ends."""
         if request:
             if (chunks := list(request.weights.chunks)) and self._runner.lacks(request.weights):
@@ -60,7 +74,7 @@ class RunnerStream:
             self._in_play |= {group.group_id for group in request.groups}
             self._requests.append(request)
             self._thread.submit(self._play_or_report)
-        results = []
+        results: list[CollectedGroups | Exception] = []
         with suppress(queue.Empty):
             while True:
                 results.append(self._results.get(timeout=0 if results else wait_s))

@@ -9,9 +9,10 @@ from typing import Any
 import ray
 
 from rllib_llm.algorithms import ray_private
-from rllib_llm.algorithms.env_runner import Requester, SampleRequest, TextEnvRunner
+from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.algorithms.learners import Learners
 from rllib_llm.algorithms.native_transfer import NativeTransfer
+from rllib_llm.algorithms.sample_request import Requester, SampleRequest
 from rllib_llm.errors import UserError
 from rllib_llm.rollout.collector import CollectedGroups, Player
 from rllib_llm.task.spec import TaskSpec

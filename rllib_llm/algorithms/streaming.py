@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from rllib_llm.algorithms.env_runner import Requester
 from rllib_llm.algorithms.runners import Runners
+from rllib_llm.algorithms.sample_request import Requester
 from rllib_llm.algorithms.streams import Streams
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.rollout.collector import CollectedGroups

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import ray
 
-from rllib_llm.algorithms.env_runner import SampleRequest, TextEnvRunner
+from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.algorithms.runner_stream import Handover
 from rllib_llm.algorithms.runners import MAX_ATTEMPTS, Runners, kept_dying, time_limit_s
+from rllib_llm.algorithms.sample_request import SampleRequest
 from rllib_llm.errors import UserError
 from rllib_llm.rollout.collector import CollectedGroups
 from rllib_llm.rollout.rollouts import GroupRequest

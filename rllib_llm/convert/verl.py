@@ -264,7 +264,7 @@ def _correction(draft: Draft) -> None:
     sources: list[str] = []
     if draft[level]:
         keys = level, f"{level}_threshold"
-        *floor, cap = _bounds(draft[keys[1]] or 2.0) or [None]
+        *floor, cap = _bounds(draft[keys[1]] or 2.0) or [0.0]
         draft.set("importance_cap", cap or 2.0, *keys)
         if draft[level] != "token" or not cap:
             draft.differs("Each token has its own weight, truncated at importance_cap.", level)

@@ -6,8 +6,9 @@ from typing import Any
 import safetensors.torch
 
 from rllib_llm.algorithms.config import TextAlgorithmConfig
-from rllib_llm.algorithms.env_runner import SampleRequest, TextEnvRunner, Weights
+from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.algorithms.grpo import GRPO
+from rllib_llm.algorithms.sample_request import SampleRequest, Weights
 from rllib_llm.checkpoint.format import MANIFEST, Checkpoint
 from rllib_llm.checkpoint.history import PREFIX, find_checkpoint
 from rllib_llm.checkpoint.model_folder import has_model

@@ -22,6 +22,11 @@ class PromptSource:
     observed out of order, so the state also lists the draws that were overtaken.
     """
 
+    _frontier: int
+    """The position after the last draw that was observed."""
+    _overtaken: list[int]
+    _unobserved: set[int]
+
     def __init__(self, task: Task, config: ResolvedConfig):
         self._task = task
         self._config = config
@@ -49,8 +54,8 @@ class PromptSource:
         return {"position": self._frontier, **overtaken}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._frontier: int = state["position"]
-        self._overtaken: list[int] = list(state.get("overtaken", ()))
+        self._frontier = state["position"]
+        self._overtaken = list(state.get("overtaken", ()))
         self._next, self._again = self._frontier, deque(self._overtaken)
         self._unobserved = set(self._overtaken)
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import ray
 
-from rllib_llm.algorithms.env_runner import SampleRequest, Weights
 from rllib_llm.algorithms.runner_stream import Handover
+from rllib_llm.algorithms.sample_request import SampleRequest, Weights
 from rllib_llm.algorithms.streams import Streams
 from rllib_llm.envs import TextEnv
 from rllib_llm.errors import RewardError

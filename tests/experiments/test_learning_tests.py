@@ -15,7 +15,7 @@ from rllib_llm.experiments.files import load_experiments
 LEARNS = {"pass_criteria": {"evaluation/score/mean": 0.8}, "stop": {"training_iteration": 10}}
 DEAF_RUNNER = """
 from rllib_llm import GRPO
-from rllib_llm.algorithms.env_runner import Weights
+from rllib_llm.algorithms.sample_request import Weights
 
 class NeverPublishes(GRPO):
     def training_step(self):
