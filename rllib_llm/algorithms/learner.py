@@ -26,6 +26,7 @@ from rllib_llm.modeling.policy import Policy, TokenOutputs
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.slowdowns import SLOWDOWNS
 from rllib_llm.training import host_memory
+from rllib_llm.training.budget import DeviceShare, weight_bytes
 from rllib_llm.training.flops import peak_flops
 from rllib_llm.training.optimizer import Gradients, Optimizer, clipped_gradients, default_adamw
 from rllib_llm.training.parallel import whole
@@ -102,6 +103,7 @@ class TextLearner(ray_private.LearnerOverrides):
         super().build()
         if self.device.type == "cpu":
             host_memory.keep_freed_memory()
+        self._frozen_bytes = 0
         self._scorers = self._load_scorers()
         self.weight_sender: Any = None
 
@@ -150,7 +152,8 @@ class TextLearner(ray_private.LearnerOverrides):
             mean_loss if self._overrides & _LOSS_HOOKS else None,
             self.postprocess_gradients if self._overrides & _GRADIENT_HOOKS else None,
         )
-        return Updater(self.policy, self.optimizer, self.layout, own)
+        share = DeviceShare(self.resolved.num_gpus_per_learner, self._frozen_bytes)
+        return Updater(self.policy, self.optimizer, self.layout, own, share)
 
     def info(self) -> LearnerInfo:
         policy, notes = self.policy, []
@@ -180,7 +183,7 @@ class TextLearner(ray_private.LearnerOverrides):
         return own_site(self.device, bytes_to_come=moments)
 
     def annotate(
-        self, samples: Sequence[Sample], names: Sequence[str], budget: int
+        self, samples: Sequence[Sample], names: Sequence[str], budget: int | None
     ) -> list[PerToken]:
         """Forward passes without a gradient: one for each kind of log-probs in `names`."""
         for name in names:
@@ -273,4 +276,5 @@ class TextLearner(ray_private.LearnerOverrides):
         offload = self.resolved.offload and not self.layout.is_sharded
         if not offload:
             self.layout.place(model, self.device)
+            self._frozen_bytes += weight_bytes(model)
         return separate_model(model, self.device, offload)

@@ -100,7 +100,7 @@ class Learners:
             "teacher_logprobs": config.teacher_model_id,
         }
         names = [name for name, is_needed in passes.items() if is_needed]
-        budget = config.token_budget(batch.longest)
+        budget = config.max_tokens_per_micro_batch
         if names and self.local:
             self.local.annotate(batch.samples, names, budget)
         elif names:
@@ -128,7 +128,7 @@ class Learners:
             config.step_settings(so_far.optimizer_steps + number, so_far.turns, self._total_steps)
             for number in range(len(batches) * config.num_epochs)
         ]
-        budget = config.token_budget(batch.longest)
+        budget = config.max_tokens_per_micro_batch
         requests = [
             UpdateRequest(share, steps, objective, budget, config.sampler_is_exact)
             for share in plan.batches

@@ -22,7 +22,6 @@ from rllib_llm.user_code import is_reference, load_object
 
 STALE_IMPORTANCE_CAP = 2.0
 NARROWING_KEYS = ("top_p", "top_k", "min_p", "repetition_penalty")
-GPU_TOKEN_BUDGET, LEAST_ROOM, MOST_ROOM = 8192, 512, 1536
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -100,13 +99,6 @@ class ResolvedConfig(Settings):
         prefix = "" if split == "train" else "eval_"
         keys = ("temperature", *NARROWING_KEYS)
         return Sampling(**{key: getattr(self, prefix + key) for key in keys})
-
-    def token_budget(self, longest: int) -> int:
-        """By default there is room beside the longest sequence, or it could share no prefix."""
-        least = GPU_TOKEN_BUDGET if self.num_gpus_per_learner else 0
-        # Each micro-batch computes the shared prefix again, so a long one gets more branches.
-        room = min(max(2 * longest, LEAST_ROOM), MOST_ROOM)
-        return self.max_tokens_per_micro_batch or max(least, longest + room)
 
     def planned_steps(self, num_rows: int | None) -> int | None:
         """`total_steps`, or else the optimiser steps up to the nearest limit on the run."""

@@ -88,7 +88,7 @@ class Settings:
     global_train_batch_size: int | None = setting(None, "batch", "Episodes per optimiser step, over all learners.", at_least=1)
     num_batches_per_update: int | None = setting(None, "batch", "Optimiser steps per pass over a rollout. 1 unless derived.", at_least=1)
     num_epochs: int = setting(1, "batch", "Passes over one rollout.", at_least=1)
-    max_tokens_per_micro_batch: int | None = setting(None, "batch", "Bounds memory, and does not change the gradient. By default three times the longest sequence, but 512 to 1,536 more than it, and on a GPU at least 8,192.", at_least=1)
+    max_tokens_per_micro_batch: int | None = setting(None, "batch", "Bounds memory, and does not change the gradient. A shared prompt is computed once under any budget. By default what fits a GPU's memory, and on a CPU a little more than the longest sequence.", at_least=1)
 
     lr: float | list[list[float]] = setting(1e-6, "optimiser", "AdamW's rate, or an RLlib schedule of `[env steps, rate]` pairs; an env step is a turn.", at_least=0)
     lr_warmup_steps: int = setting(0, "optimiser", "Optimiser steps of linear warm-up.", at_least=0)

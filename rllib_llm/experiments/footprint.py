@@ -13,6 +13,7 @@ from rllib_llm.modeling.loading import empty_model
 from rllib_llm.modeling.logprobs import CPU_LOGITS_PER_CHUNK, FUSED_MEMORY_SHARE
 from rllib_llm.modeling.lora import add_lora
 from rllib_llm.task.task import Task
+from rllib_llm.training.budget import activation_bytes, default_budget
 
 ROWS_MEASURED = 100
 ASSUMED_GPU_BYTES = 80 * 10**9
@@ -45,24 +46,10 @@ def estimate_footprint(config: ResolvedConfig, task: Task) -> Footprint:
     item = 2 if config.precision == "bf16" else 4
     shards = config.layout.shard_size
 
-    longest = _longest_sequence(task)
-    tokens = max(config.token_budget(longest), longest)
-    hidden, layers = shape.hidden_size, shape.num_hidden_layers
-    inner = getattr(shape, "intermediate_size", None) or 4 * hidden
-    # Two norms and the residual stream stay in fp32; attention and the MLP follow the precision.
-    per_layer = tokens * (4 * 4 * hidden + item * (6 * hidden + 4 * inner))
-    kept_inputs = tokens * 4 * hidden * layers
-    logits: float = 3 * 4 * min(CPU_LOGITS_PER_CHUNK, tokens * shape.vocab_size)
-    if config.num_gpus_per_learner:  # The logits and their gradient are kept, up to a limit.
-        logits = min(2 * item * tokens * shape.vocab_size, FUSED_MEMORY_SHARE * _gpu_bytes())
     memory = {
         "weights": (4 * trained + item * size * spec.uses_lora) / shards,
         "gradients": 4 * trained / shards,
         "optimiser": 8 * trained / shards,
-        "activations": kept_inputs + per_layer
-        if spec.activation_checkpointing
-        else layers * per_layer,
-        "logits": logits,
     }
     if item == 2 and not spec.uses_lora and not spec.activation_checkpointing:
         memory["bf16 copies"] = 2 * size
@@ -76,6 +63,12 @@ def estimate_footprint(config: ResolvedConfig, task: Task) -> Footprint:
             pretrained(transformers.AutoConfig.from_pretrained, config.teacher_model_id)
         )
         memory["teacher"] = item * _count(teacher, only_trained=False) / shards
+    tokens = _tokens_in_a_micro_batch(config, task, other_bytes=sum(memory.values()))
+    memory["activations"] = tokens * activation_bytes(task.source.config, spec)
+    memory["logits"] = 3 * 4 * min(CPU_LOGITS_PER_CHUNK, tokens * shape.vocab_size)
+    if config.num_gpus_per_learner:  # The logits and their gradient are kept, up to a limit.
+        limit = FUSED_MEMORY_SHARE * _gpu_bytes()
+        memory["logits"] = min(2 * item * tokens * shape.vocab_size, limit)
     freed = ["gradients", "activations", "logits", "bf16 copies", *["optimiser"] * config.offload]
     kept = sum(amount for use, amount in memory.items() if use not in freed)
     return Footprint(
@@ -86,6 +79,14 @@ def estimate_footprint(config: ResolvedConfig, task: Task) -> Footprint:
         vllm_weights=item * size / config.tensor_parallel_size,
         vllm_room=vllm_share(_gpu_bytes() - kept, _gpu_bytes()) * _gpu_bytes(),
     )
+
+
+def _tokens_in_a_micro_batch(config: ResolvedConfig, task: Task, other_bytes: float) -> int:
+    longest, share = _longest_sequence(task), config.num_gpus_per_learner
+    left = (share - FUSED_MEMORY_SHARE) * _gpu_bytes() - other_bytes
+    gpu_tokens = left / activation_bytes(task.source.config, config.model_spec) if share else None
+    default = default_budget(longest, gpu_tokens, config.prefix_tree)
+    return max(config.max_tokens_per_micro_batch or default, longest)
 
 
 def _gpu_bytes() -> int:

@@ -24,11 +24,6 @@ class OwnSampler(TextEnvRunner):
         return super().sample(request)[::-1]
 
 
-@pytest.mark.parametrize(("longest", "budget"), [(60, 572), (400, 1200), (8000, 9536)])
-def test_the_default_token_budget_leaves_room_for_branches(tiny_model, longest, budget):
-    assert tiny_config(tiny_model).resolved.token_budget(longest) == budget
-
-
 @pytest.mark.parametrize(
     ("given", "derived"),
     [
