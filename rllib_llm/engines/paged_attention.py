@@ -1,5 +1,6 @@
 """One decoding step's attention, over keys and values that lie anywhere in the cache."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,7 +31,8 @@ class PagedAttention:
         self._layer += 1
         keys, values = self._cache.store(self._layer, self._new_slots, key, value)
         shapes = tuple((len(tensor), tensor.shape[-1]) for tensor in (query, key, value))
-        attend = _implementation(query.device, query.dtype, shapes, options)
+        asked = dataclasses.replace(options, layer=None)  # The cache must not keep a layer alive.
+        attend = _implementation(query.device, query.dtype, shapes, asked)
         return attend(query, keys, values, *self._places, options)
 
 
