@@ -37,6 +37,7 @@ HEADER, QUESTION, GENERATIONS = 256, 128, 8
 PROMPTS_BY_LENGTH, TINY_PROMPTS_BY_LENGTH = {1000: 32, 8000: 4}, {20: 2}
 # The update is timed on the first quarter of the replies, which is several micro-batches.
 UPDATED_SHARE, REPEATS = 4, 3
+STOCK_BUDGET = 8192
 SIDES = ("stock", "ours", "compiled")
 
 
@@ -104,7 +105,7 @@ def measure_ours(folder, device, workloads, budget, compiled):
         yield length, generation_s, update_s, details
 
 
-def measure_stock(folder, device, workloads, budget):
+def measure_stock(folder, device, workloads):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(folder, dtype=torch.bfloat16).to(device)
     generation_s = {
@@ -118,7 +119,7 @@ def measure_stock(folder, device, workloads, budget):
         shape = prompts * GENERATIONS // UPDATED_SHARE, HEADER + QUESTION + length
         batch = torch.randint(1000, shape).to(device), torch.randn(shape[0]).to(device), length
         update_s, details, _ = time_update(
-            device, partial(gpu_stock.update, model, optimizer, *batch, budget)
+            device, partial(gpu_stock.update, model, optimizer, *batch, STOCK_BUDGET)
         )
         yield length, generation_s[length], update_s, details
 
@@ -136,11 +137,11 @@ def main(options):
             transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
         for side in options.sides:
             gc.collect()
-            arguments = folder, device, workloads, options.budget
+            arguments = folder, device, workloads
             results = (
                 measure_stock(*arguments)
                 if side == "stock"
-                else measure_ours(*arguments, compiled=side == "compiled")
+                else measure_ours(*arguments, options.budget, compiled=side == "compiled")
             )
             for length, generation_s, update_s, details in results:
                 pace = workloads[length] * GENERATIONS * length / generation_s
@@ -157,7 +158,7 @@ if __name__ == "__main__":
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--lengths", nargs="+", type=int, choices=PROMPTS_BY_LENGTH)
-    parser.add_argument("--budget", type=int, default=8192, help="tokens in a micro-batch")
+    parser.add_argument("--budget", type=int, help="tokens in a micro-batch of ours")
     options = parser.parse_args()
     if not options.tiny and not torch.cuda.is_available():
         sys.exit("There is no GPU.")
