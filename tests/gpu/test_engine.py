@@ -16,20 +16,13 @@ from tests.engines.test_engines import (
     generate,
     requests_for,
 )
-from tests.gpu.helpers import needs_gpu, policy_on
-from tests.plain import sequence_of
+from tests.gpu.helpers import gap_to_the_learner, needs_gpu, policy_on
 
 pytestmark = needs_gpu
 
 
 def endless(count, length):
     return [Request(np.array(HEADER * 9), length, seed, lambda _: False) for seed in range(count)]
-
-
-def gap_to_the_learner(policy, requests):
-    learner = policy(policy.pack([sequence_of(r.context, r.token_ids) for r in requests]), 1.0)
-    sampler = torch.tensor([value for request in requests for value in request.logprobs])
-    return (learner.logprobs.cpu() - sampler).abs().mean()
 
 
 @pytest.mark.parametrize("name", ALL)
