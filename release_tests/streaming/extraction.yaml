@@ -1,4 +1,4 @@
-# The grpo test, with a runner that streams its groups and samples ahead of the learner.
+# A runner that streams its groups and samples ahead of the learner.
 streaming:
   run: GRPO
   stop: {training_iteration: 15}
@@ -16,7 +16,8 @@ streaming:
     eval_reward: exact_match
     evaluation_interval: 15
     export_at_end: false
-    max_response_tokens: 16
+    max_response_tokens: 12
+    overlong_buffer_tokens: 6  # without it, a stale sampler can settle on repeating the prompt
     num_unique_prompts_per_iter: 8
     lr: 2e-5
     num_env_runners: 1
