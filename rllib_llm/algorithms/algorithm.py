@@ -95,6 +95,7 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
             kl_coeff=config.kl_coeff if config.kl_in_reward else 0.0,
             kl_estimator=config.kl_estimator,
         )
+        self.run_log.prepare_training(self.counters.iterations + 1, played, batch.mean_advantages())
         self._stopwatch.lap("adv")
         return batch
 
@@ -349,6 +350,7 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
     def save_to_path(
         self, path: Location | None = None, *, filesystem: Any = None, **_: Any
     ) -> str:
+        self.run_log.flush()  # A resume must find the rollouts of every iteration that it skips.
         folder = Folder.at(tempfile.mkdtemp() if path is None else path, filesystem)
         description = {
             **self._run_state().for_manifest(),
