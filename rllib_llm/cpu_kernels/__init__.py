@@ -4,7 +4,16 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from rllib_llm.cpu_kernels import allocator, attention, checked, linear, logprobs, products, tuning
+from rllib_llm.cpu_kernels import (
+    allocator,
+    attention,
+    checked,
+    layer,
+    linear,
+    logprobs,
+    products,
+    tuning,
+)
 
 __all__ = ["CpuKernels"]
 
@@ -22,6 +31,7 @@ class CpuKernels:
     logprobs = staticmethod(logprobs.sliced_logprobs)
     multiply = staticmethod(products.forward_product)
     accumulating_in_place = staticmethod(linear.accumulating_in_place)
+    layers_unchanged = staticmethod(layer.layers_unchanged)
     exact_fit_allocator = staticmethod(allocator.exact_fit)
 
     @property

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,14 +16,45 @@ COMMAND = ("gcc", "-O3", "-march=native", "-fopenmp")
 # These size the scratch space that products.c and layer.c expect.
 WIDEST_PANEL, STRIPS_SIZE, SCRATCH_LINES = 32, 256 * 384, 4
 MAX_GRADIENT_COPIES = 16
-Argument = Tensor | int | float | None
+
+
+class Projection(NamedTuple):
+    """A linear layer. Its adapter, if it has one, adds `scale * rows @ down.T @ up.T`."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    down: Tensor | None = None
+    up: Tensor | None = None
+    scale: float = 0.0
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.down is None else self.down.shape[0]
+
+
+class LayerWeights(NamedTuple):
+    """Those of a Llama-like decoder layer."""
+
+    first_norm: Tensor
+    head_norms: Sequence[Tensor | None]
+    """Of the queries and of the keys."""
+    entries: Sequence[Projection]
+    """They make the queries, keys and values."""
+    second_norm: Tensor
+    exits: Sequence[Projection]
+    """The attention's output, and the MLP's gate, up and down."""
+    epsilon: float
+
+
+Argument = Tensor | int | float | Sequence[Projection] | None
 
 
 class Kernels:
     """The compiled library. Attention's tensors are [heads, tokens, head size], as in the model."""
 
     def __init__(self, *flags: str):
-        self._library = load_library([*COMMAND, *flags], [*SOURCES, "-lm"])
+        # With -Bsymbolic, no function of the same name elsewhere in the process replaces ours.
+        self._library = load_library([*COMMAND, *flags], [*SOURCES, "-lm", "-Wl,-Bsymbolic"])
 
     def run(self, name: str, *arguments: Argument) -> None:
         """Adds every kernel's last argument, which is the number of threads."""
@@ -38,6 +69,14 @@ class Kernels:
         out, panels = rows.new_empty(count, outputs), rows.new_empty(count + WIDEST_PANEL, inputs)
         self.run("multiply", rows, weight, out, panels, count, inputs, outputs)
         return out
+
+    def project(self, rows: Tensor, layers: Sequence[Projection]) -> list[Tensor]:
+        """Applies each layer to `rows`. The results share their memory."""
+        (count, inputs), sizes = rows.shape, [len(rows) * len(each.weight) for each in layers]
+        out = rows.new_empty(sum(sizes))
+        panels = rows.new_empty(count + WIDEST_PANEL, inputs + sum(each.rank for each in layers))
+        self.run("project", rows, layers, out, panels, len(layers), count, inputs)
+        return [part.view(count, -1) for part in out.split_with_sizes(sizes)]
 
     def multiply_groups(self, rows: Tensor, stack: Tensor, bounds: list[int]) -> Tensor:
         """Each weight of `stack` takes the rows between two neighbours in `bounds`."""
@@ -56,6 +95,45 @@ class Kernels:
             return
         grad, rows, strips = grad.contiguous(), rows.contiguous(), rows.new_empty(STRIPS_SIZE)
         self.run("add_gradient", grad, rows, total, strips, count, inputs, outputs)
+
+    def normalise(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out, width = torch.empty_like(rows), len(weight)
+        self.run("normalise", rows, weight, out, rows.numel() // width, width, epsilon)
+        return out
+
+    def normalise_gradients(
+        self, rows: Tensor, weight: Tensor, epsilon: float, grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns those of `rows` and of `weight`."""
+        out, width = torch.empty_like(rows), len(weight)
+        parts, sizes = rows.new_zeros(torch.get_num_threads(), width), (out.numel() // width, width)
+        self.run("normalise_gradients", rows, weight, grad, out, parts, *sizes, epsilon)
+        return out, parts.sum(0)
+
+    def rotate(self, heads: Tensor, rotation: Sequence[Tensor], backward: bool = False) -> Tensor:
+        """`heads` is [tokens, heads, head size], and `rotation` has the cosines and the sines."""
+        out = torch.empty_like(heads)
+        self.run("rotate", heads, *rotation, out, *heads.shape, backward)
+        return out
+
+    def gate(self, gates: Tensor, ups: Tensor) -> Tensor:
+        self.run("gate", gates, ups, out := torch.empty_like(gates), gates.numel())
+        return out
+
+    def gate_gradients(self, gates: Tensor, ups: Tensor, grad: Tensor) -> list[Tensor]:
+        grads = [torch.empty_like(gates), torch.empty_like(ups)]
+        self.run("gate_gradients", gates, ups, grad, *grads, gates.numel())
+        return grads
+
+    def summarise_logits(self, logits: Tensor) -> Tensor:
+        summary = logits.new_empty(3, len(logits))
+        self.run("summarise_logits", logits, summary, *logits.shape)
+        return summary
+
+    def logit_gradients(self, logits: Tensor, terms: Tensor) -> Tensor:
+        """They take the place of the logits."""
+        self.run("logit_gradients", logits, terms, *logits.shape)
+        return logits
 
     def attend_tree(
         self, inputs: Sequence[Tensor], nodes: Sequence[Tensor], window: int, scale: float
@@ -82,24 +160,25 @@ class Kernels:
 
     def decoder_layer(
         self,
-        weights: Sequence[Sequence[Any]],
+        weights: LayerWeights,
         hidden: Tensor,
         rotation: Sequence[Tensor],
         attend: Callable[..., Tensor],
-        epsilon: float,
     ) -> Tensor:
-        """`weights` are those before and after attention, in the order of layer.c's parameters."""
-        (before, after), (_, rows, width), size = weights, hidden.shape, rotation[0].shape[2]
-        heads, key_heads = (len(weight) // size for weight in before[1:3])
-        widths = width, heads * size, after[-1].shape[1]
-        line = (rows + WIDEST_PANEL) * max(widths)
-        scratch = hidden.new_empty(SCRATCH_LINES, line), line
-        inputs = [hidden.new_empty(rows, count, size) for count in (heads, key_heads, key_heads)]
-        sizes = rows, width, heads, key_heads, size
-        self.run("before_attention", hidden, *rotation, *before, *inputs, *scratch, *sizes, epsilon)
-        attended = _by_token(attend(*(each.transpose(0, 1) for each in inputs)).float())
-        attended, out = attended.view_as(inputs[0]), torch.empty_like(hidden)
-        self.run("after_attention", hidden, attended, *after, out, *scratch, rows, *widths, epsilon)
+        """Without gradients."""
+        (_, rows, width), size, epsilon = hidden.shape, rotation[0].shape[2], weights.epsilon
+        sizes = [rows * each.weight.shape[0] for each in weights.entries]
+        attended_width, inner_width = sizes[0] // rows, weights.exits[1].weight.shape[0]
+        ranks = sum(each.rank for each in (*weights.entries, *weights.exits))
+        line = (rows + WIDEST_PANEL) * (max(width, attended_width, inner_width) + ranks)
+        shared = hidden.new_empty(SCRATCH_LINES, line), line, rows, width
+        inputs, out = hidden.new_empty(sum(sizes)), torch.empty_like(hidden)
+        before = *rotation, weights.first_norm, *weights.head_norms, weights.entries
+        self.run("before_attention", hidden, *before, inputs, *shared, size, epsilon)
+        heads = (t.view(rows, -1, size).transpose(0, 1) for t in inputs.split_with_sizes(sizes))
+        attended = _by_token(attend(*heads).float()).view(rows, attended_width)
+        after = attended, weights.second_norm, weights.exits
+        self.run("after_attention", hidden, *after, out, *shared, attended_width, epsilon)
         return out
 
 
@@ -134,11 +213,26 @@ def _by_token(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1).contiguous()
 
 
+class _CProjection(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("weight", "bias", "down", "up")),
+        *((name, ctypes.c_long) for name in ("outputs", "rank")),
+        ("scale", ctypes.c_float),
+    )
+
+
 def _for_c(argument: Argument) -> object:
-    if argument is None:
-        return ctypes.c_void_p()
-    if isinstance(argument, Tensor):
-        if not argument.is_contiguous():
-            raise ValueError("The CPU kernels take only contiguous tensors.")
-        return ctypes.c_void_p(argument.data_ptr())
-    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_long(argument)
+    if isinstance(argument, int):
+        return ctypes.c_long(argument)
+    if isinstance(argument, float):
+        return ctypes.c_float(argument)
+    if argument is None or isinstance(argument, Tensor):
+        return ctypes.c_void_p(_address(argument))
+    fields = [(*map(_address, p[:4]), p.weight.shape[0], p.rank, p.scale) for p in argument]
+    return (_CProjection * len(fields))(*fields)
+
+
+def _address(tensor: Tensor | None) -> int:
+    if tensor is not None and not tensor.is_contiguous():
+        raise ValueError("The CPU kernels take only contiguous tensors.")
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,32 +1,29 @@
-"""A decoder layer as two calls to C around its attention.
+"""Runs a whole decoder layer on our kernels, with or without LoRA, where they compute the same.
 
 With the few rows of a decoding step, the stock layer spends a third of its time in Python.
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rllib_llm.cpu_kernels import checked
+from rllib_llm.cpu_kernels.kernels import LayerWeights
+from rllib_llm.cpu_kernels.layer_gradients import differentiable_layer, tensors_of
 from rllib_llm.cpu_kernels.linear import CpuLinear, applies
 from rllib_llm.cpu_kernels.products import FEW_ROWS
+from rllib_llm.cpu_kernels.projections import projection_of
 from rllib_llm.cpu_kernels.self_check import mix
 from rllib_llm.cpu_kernels.torch_private import has_hooks
 
 # Layers are chosen by name: a probe would miss a clamp, such as OLMo's, that its inputs stay under.
 KINDS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-
-
-class _Weights(NamedTuple):
-    """A layer's weights, in the order of the parameters in layer.c."""
-
-    before_attention: list[Any]
-    after_attention: list[Any]
-
-    def shapes(self) -> list[torch.Size]:
-        return [weight.shape for half in self for weight in half if weight is not None]
+_inspected: ContextVar[dict[nn.Module, Any] | None] = ContextVar("inspected", default=None)
 
 
 class _Probed(NamedTuple):
@@ -37,9 +34,20 @@ class _Probed(NamedTuple):
     options: object
 
 
+@contextmanager
+def layers_unchanged() -> Iterator[None]:
+    """Only the values of weights change meanwhile, so each layer is inspected once."""
+    outer = _inspected.get()
+    _inspected.set({})
+    try:
+        yield
+    finally:
+        _inspected.set(outer)
+
+
 def fuse_if_equal(layer: Any) -> None:
     """Lets the kernels run `layer`, if they give its own output on a few random rows."""
-    if type(layer).__name__ not in KINDS or type(layer.mlp.down_proj) is not CpuLinear:
+    if type(layer).__name__ not in KINDS or CpuLinear not in map(type, layer.mlp.modules()):
         return
     asked: list[object] = []
 
@@ -55,30 +63,38 @@ def fuse_if_equal(layer: Any) -> None:
         with torch.no_grad():
             # Small MLP weights would hide another activation in the layer's output.
             is_silu = layer.mlp.act_fn(hidden).allclose(nn.functional.silu(hidden))
-            if not (is_silu and (weights := _usable_weights(layer, hidden, rotation))):
+            if not (is_silu and (weights := _usable_weights(layer))):
                 return
             expected = layer(hidden, position_embeddings=rotation, tree_attention=attend)
-            found = _run(layer, weights, hidden, rotation, attend, asked[0])
+            found = _run(weights, hidden, rotation, attend, asked[0])
     except Exception:  # Any surprise means that the layer is not built the way we assume.
         return
     if ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 1e-4:
-        probed = _Probed(_parts_of(layer), weights.shapes(), asked[0])
+        probed = _Probed(_parts_of(layer), _shapes_of(weights), asked[0])
         layer.forward = functools.partial(_forward, layer, probed)
 
 
 def _forward(layer: Any, probed: _Probed, hidden: Tensor, *others: Any, **named: Any) -> Any:
     attention, rotation = named.get("tree_attention"), named.get("position_embeddings")
     is_bare = named.get("attention_mask") is None and named.get("past_key_values") is None
-    if attention and rotation and is_bare and not others and _is_small_cpu_step(hidden):
-        weights = _usable_weights(layer, hidden, rotation) if _is_as_probed(layer, probed) else None
-        if weights and weights.shapes() == probed.shapes:
-            return _run(layer, weights, hidden, rotation, attention, probed.options)
+    if attention and rotation and is_bare and not others and _fits(layer, hidden, rotation):
+        inspected = {} if (held := _inspected.get()) is None else held
+        if layer not in inspected:
+            inspected[layer] = _weights_if_as_probed(layer, probed)
+        if weights := inspected[layer]:
+            return _run(weights, hidden, rotation, attention, probed.options)
     return type(layer).forward(layer, hidden, *others, **named)
 
 
-def _is_small_cpu_step(hidden: Tensor) -> bool:
-    fits = hidden.shape[0] == 1 and hidden.shape[1] <= FEW_ROWS
-    return fits and not torch.is_grad_enabled() and applies(hidden)
+def _fits(layer: Any, hidden: Tensor, rotation: tuple[Tensor, ...]) -> bool:
+    rows, size = hidden.shape[1], layer.self_attn.head_dim
+    fits = hidden.shape == (1, rows, layer.hidden_size) and hidden.is_contiguous() and size % 2 == 0
+    return (
+        fits
+        and applies(hidden, *rotation)
+        and all(each.shape == (1, rows, size) and each.is_contiguous() for each in rotation)
+        and not any(each.requires_grad for each in rotation)
+    )
 
 
 def _parts_of(layer: nn.Module) -> list[tuple[nn.Module, Any]]:
@@ -86,34 +102,48 @@ def _parts_of(layer: nn.Module) -> list[tuple[nn.Module, Any]]:
     return [(part, vars(part).get("forward")) for part in layer.modules() if part is not layer]
 
 
-def _is_as_probed(layer: nn.Module, probed: _Probed) -> bool:
+def _weights_if_as_probed(layer: nn.Module, probed: _Probed) -> LayerWeights | None:
     parts = _parts_of(layer)
-    return parts == probed.parts and not has_hooks(*(part for part, _ in parts))
+    if parts != probed.parts or has_hooks(*(part for part, _ in parts)):
+        return None
+    weights = _usable_weights(layer)
+    return weights if weights and _shapes_of(weights) == probed.shapes else None
 
 
-def _usable_weights(layer: Any, hidden: Tensor, rotation: tuple[Tensor, ...]) -> _Weights | None:
+def _shapes_of(weights: LayerWeights) -> list[torch.Size]:
+    return [weight.shape for weight in tensors_of(weights)]
+
+
+def _usable_weights(layer: Any) -> LayerWeights | None:
     attention, mlp = layer.self_attn, layer.mlp
-    entries = attention.q_proj, attention.k_proj, attention.v_proj
-    exits = attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    are_plain = all(type(each) in (CpuLinear, nn.Linear) for each in (*entries, *exits))
-    if not are_plain or any(each.bias is not None for each in exits):
+    linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+    linears += mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    projections = [found for each in linears if (found := projection_of(each))]
+    if len(projections) < len(linears) or not checked.built_kernels():
         return None
     children = dict(attention.named_children())
-    head_norms = children.get("q_norm"), children.get("k_norm")
-    before: list[Any] = [each.weight for each in (layer.input_layernorm, *entries)]
-    before += [each.bias for each in entries] + [each and each.weight for each in head_norms]
-    after = [each.weight for each in (layer.post_attention_layernorm, *exits)]
-    read = [each for each in (hidden, *rotation, *before, *after) if each is not None]
-    fits = all(each.shape == (*hidden.shape[:2], attention.head_dim) for each in rotation)
-    fits &= hidden.shape[2] == layer.hidden_size and all(each.is_contiguous() for each in read)
-    return _Weights(before, after) if fits and applies(*read) and checked.built_kernels() else None
+    weights = LayerWeights(
+        first_norm=layer.input_layernorm.weight,
+        head_norms=[(norm := children.get(name)) and norm.weight for name in ("q_norm", "k_norm")],
+        entries=projections[:3],
+        second_norm=layer.post_attention_layernorm.weight,
+        exits=projections[3:],
+        epsilon=float(layer.input_layernorm.variance_epsilon),
+    )
+    read = tensors_of(weights)
+    are_apart = len(set(read)) == len(read)  # Each weight gets one gradient, from one product.
+    fits = are_apart and applies(*read) and all(each.is_contiguous() for each in read)
+    return weights if fits else None
 
 
 def _run(
-    layer: Any, weights: _Weights, hidden: Tensor, rotation: Any, attention: Any, options: object
+    weights: LayerWeights, hidden: Tensor, rotation: Any, attention: Any, options: object
 ) -> Tensor:
-    kernels, epsilon = checked.built_kernels(), float(layer.input_layernorm.variance_epsilon)
+    def attend(*inputs: Tensor) -> Any:
+        return attention(*inputs, options)
+
+    kernels = checked.built_kernels()
     assert kernels, "no weights are usable without them"
-    return kernels.decoder_layer(
-        weights, hidden, rotation, lambda *inputs: attention(*inputs, options), epsilon
-    )
+    if torch.is_grad_enabled() or hidden.shape[1] > FEW_ROWS:
+        return differentiable_layer(kernels, weights, hidden, rotation, attend)
+    return kernels.decoder_layer(weights, hidden, rotation, attend)

@@ -76,6 +76,14 @@ def gradient_sink(weight: Tensor) -> tuple[Tensor, Tensor | None]:
     return total, total
 
 
+def delivered(weight: Tensor, gradient: Tensor) -> Tensor | None:
+    """What a backward pass returns for a gradient that it has: None if it is added already."""
+    if _in_place.get():
+        _gradient_of(weight).add_(gradient)
+        return None
+    return gradient
+
+
 def _gradient_of(weight: Tensor) -> Tensor:
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)

@@ -3,68 +3,162 @@
 #include "products.h"
 #include "vectors.h"
 
-// A tile's 12 sums, 2 vectors of rows and 1 weight fit the 16 registers of AVX2.
-enum { TILE_OUTPUTS = 6, PANEL_ROWS = 2 * LANES, CACHED_FLOATS = 1 << 16, MIN_CACHED_PANELS = 4 };
+// A tile's 12 sums, 2 vectors of rows and 1 weight fit the 16 registers of AVX2. AVX-512 has room
+// for more, and needs 8 sums under way to be kept busy.
+enum { TILE_OUTPUTS = 6, LINES = LANES == 8 ? 6 : 8, PANEL_ROWS = 2 * LANES };
+enum { CACHED_FLOATS = 1 << 16, MIN_CACHED_PANELS = 4 };
 
-static inline __attribute__((always_inline)) void
-tile(const float *panel, const float *weight, float *out, long num_rows, long outputs_left,
-     long inputs, long outputs, int vectors) {
-  const float *lines[TILE_OUTPUTS], *next_tile = weight + TILE_OUTPUTS * inputs;
-  for (int o = 0; o < TILE_OUTPUTS; o++)
-    lines[o] = weight + min(o, outputs_left - 1) * inputs;
-
-  vector sums[TILE_OUTPUTS][2] = {0};
-#pragma GCC unroll 2
-  for (long i = 0; i < inputs; i++) {
-    __builtin_prefetch(next_tile + i * TILE_OUTPUTS, 0, 2);
-    for (int o = 0; o < TILE_OUTPUTS; o++)
-      for (int v = 0; v < vectors; v++)
-        sums[o][v] += lines[o][i] * *(const vector *)(panel + i * PANEL_ROWS + v * LANES);
+// Transposes `count` vectors, a power of two: their first lanes come first, then their second.
+INLINE void interleave(vector *vectors, int count) {
+  integers low;
+  for (int lane = 0; lane < LANES; lane++)
+    low[lane] = lane / 2 + lane % 2 * LANES;
+#pragma GCC unroll 4
+  for (int done = 1; done < count; done *= 2) {
+    vector mixed[LANES];
+#pragma GCC unroll 8
+    for (int v = 0; v < count / 2; v++) {
+      mixed[2 * v] = __builtin_shuffle(vectors[v], vectors[v + count / 2], low);
+      mixed[2 * v + 1] = __builtin_shuffle(vectors[v], vectors[v + count / 2], low + LANES / 2);
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < count; v++)
+      vectors[v] = mixed[v];
   }
-
-  float transposed[TILE_OUTPUTS][PANEL_ROWS];
-  for (int o = 0; o < TILE_OUTPUTS; o++)
-    for (int v = 0; v < vectors; v++)
-      *(vector *)&transposed[o][v * LANES] = sums[o][v];
-  for (long row = 0; row < num_rows; row++)
-    for (int o = 0; o < TILE_OUTPUTS && o < outputs_left; o++)
-      out[row * outputs + o] = transposed[o][row];
 }
 
-// Computes out = rows @ weight.T. BLAS libraries repack the weight on every call, which for the few
-// rows of a decoding step costs more than the arithmetic. This repacks the rows instead, and reads
-// the weight where it lies, once and in order.
-// `panels` is scratch space for the rows, with their number rounded up to a multiple of 32.
-void multiply(const float *rows, const float *weight, float *out, float *panels, long num_rows,
-              long inputs, long outputs, long threads) {
+// Gives each of LANES rows a lane of the panel. If fewer are left, the last is repeated.
+static void pack(const float *rows, float *panel, long rows_left, long inputs) {
+  long i = 0;
+  for (; i + LANES <= inputs; i += LANES) {
+    vector block[LANES];
+#pragma GCC unroll 16
+    for (int row = 0; row < LANES; row++)
+      block[row] = AT(rows + min(row, rows_left - 1) * inputs + i);
+    interleave(block, LANES);
+#pragma GCC unroll 16
+    for (int v = 0; v < LANES; v++)
+      AT(panel + (i + v) * PANEL_ROWS) = block[v];
+  }
+  for (; i < inputs; i++)
+    for (int row = 0; row < LANES; row++)
+      panel[i * PANEL_ROWS + row] = rows[min(row, rows_left - 1) * inputs + i];
+}
+
+// The sums are local to it, or gcc would not keep them all in registers.
+INLINE void accumulate(vector totals[2][8], const float *panel, const float *weight,
+                       long outputs_left, long inputs, int vectors) {
+  const float *lines[LINES], *next_tile = weight + LINES * inputs;
+  for (int o = 0; o < LINES; o++)
+    lines[o] = weight + min(o, outputs_left - 1) * inputs;
+  vector sums[2][LINES] = {0};
+#pragma GCC unroll 2
+  for (long i = 0; i < inputs; i++) {
+    __builtin_prefetch(next_tile + i * LINES, 0, 2);
+#pragma GCC unroll 8
+    for (int o = 0; o < LINES; o++)
+#pragma GCC unroll 2
+      for (int v = 0; v < vectors; v++)
+        sums[v][o] += lines[o][i] * AT(panel + i * PANEL_ROWS + v * LANES);
+  }
+#pragma GCC unroll 8
+  for (int o = 0; o < LINES; o++)
+    for (int v = 0; v < vectors; v++)
+      totals[v][o] += sums[v][o];
+}
+
+// An adapter's first product stays a panel, which the layer's tiles go on to as further inputs.
+INLINE void low_rank_tile(const Projection *layer, const float *panel, float *low, long first,
+                          long inputs, int vectors) {
+  vector sums[2][8] = {0};
+  accumulate(sums, panel, layer->down + first * inputs, layer->rank - first, inputs, vectors);
+  for (int o = 0; o < LINES; o++)
+    for (int v = 0; v < vectors && first + o < layer->rank; v++)
+      AT(low + (first + o) * PANEL_ROWS + v * LANES) = sums[v][o] * layer->scale;
+}
+
+INLINE void tile(const Projection *layer, const float *panel, const float *low, float *out,
+                 long first, long num_rows, long inputs, int vectors) {
+  long outputs = layer->outputs, left = outputs - first;
+  vector sums[2][8] = {0};
+  accumulate(sums, panel, layer->weight + first * inputs, left, inputs, vectors);
+  if (layer->rank)
+    accumulate(sums, low, layer->up + first * layer->rank, left, layer->rank, vectors);
+
+  vector by_row[2][8] = {0};
+  for (int v = 0; v < vectors; v++) {
+    for (int o = 0; o < LINES; o++)
+      by_row[v][o] = layer->bias ? sums[v][o] + layer->bias[first + min(o, left - 1)] : sums[v][o];
+    interleave(by_row[v], 8);
+  }
+  for (long row = 0; row < num_rows; row++)
+    if (left >= LINES)
+      __builtin_memcpy(out + row * outputs + first, (float *)by_row + 8 * row, LINES * sizeof(float));
+    else
+      __builtin_memcpy(out + row * outputs + first, (float *)by_row + 8 * row, left * sizeof(float));
+}
+
+// Applies `count` layers to the same rows, and leaves their results one after another in `out`.
+// BLAS libraries repack the weight on every call, which for the few rows of a decoding step costs
+// more than the arithmetic. This repacks the rows instead, and reads each weight where it lies.
+// `panels` is scratch space for the rows, with their number rounded up to a multiple of 32, and
+// each as wide as the inputs and all ranks together.
+void project(const float *rows, const Projection *layers, float *out, float *panels, long count,
+             long num_rows, long inputs, long threads) {
   long cached_panels = CACHED_FLOATS / (inputs * PANEL_ROWS);
   long block = PANEL_ROWS * (cached_panels < MIN_CACHED_PANELS ? MIN_CACHED_PANELS : cached_panels);
+  long padded = round_up(num_rows, PANEL_ROWS);
+  float *lows[count + 1], *outs[count + 1];
+  lows[0] = panels + padded * inputs, outs[0] = out;
+  for (long l = 0; l < count; l++) {
+    lows[l + 1] = lows[l] + padded * layers[l].rank;
+    outs[l + 1] = outs[l] + num_rows * layers[l].outputs;
+  }
 
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for collapse(2)
-    for (long first = 0; first < num_rows; first += PANEL_ROWS)
-      for (long start = 0; start < inputs; start += 64)
-        for (long row = 0; row < PANEL_ROWS; row++) {
-          const float *source = rows + min(first + row, num_rows - 1) * inputs;
-          for (long i = start; i < min(start + 64, inputs); i++)
-            panels[first * inputs + i * PANEL_ROWS + row] = source[i];
-        }
+#pragma omp for
+    for (long row = 0; row < num_rows; row += LANES)
+      pack(rows + row * inputs, panels + (row - row % PANEL_ROWS) * inputs + row % PANEL_ROWS,
+           num_rows - row, inputs);
 
-    for (long start = 0; start < num_rows; start += block) {
-#pragma omp for nowait schedule(guided)
-      for (long o = 0; o < outputs; o += TILE_OUTPUTS)
-        for (long first = start; first < min(start + block, num_rows); first += PANEL_ROWS) {
-          const float *panel = panels + first * inputs, *lines = weight + o * inputs;
-          float *corner = out + first * outputs + o;
-          long left = min(num_rows - first, PANEL_ROWS);
-          if (left > LANES)
-            tile(panel, lines, corner, left, outputs - o, inputs, outputs, 2);
+    for (long l = 0; l < count; l++) {
+#pragma omp for collapse(2) nowait
+      for (long row = 0; row < num_rows; row += PANEL_ROWS)
+        for (long o = 0; o < layers[l].rank; o += LINES) {
+          float *low = lows[l] + row * layers[l].rank;
+          if (num_rows - row > LANES)
+            low_rank_tile(layers + l, panels + row * inputs, low, o, inputs, 2);
           else
-            tile(panel, lines, corner, left, outputs - o, inputs, outputs, 1);
+            low_rank_tile(layers + l, panels + row * inputs, low, o, inputs, 1);
         }
     }
+    if (lows[count] > lows[0]) {
+#pragma omp barrier
+    }
+
+    for (long start = 0; start < num_rows; start += block)
+      for (long l = 0; l < count; l++) {
+#pragma omp for nowait schedule(guided, 2)
+        for (long o = 0; o < layers[l].outputs; o += LINES)
+          for (long row = start; row < min(start + block, num_rows); row += PANEL_ROWS) {
+            const float *panel = panels + row * inputs, *low = lows[l] + row * layers[l].rank;
+            float *lines = outs[l] + row * layers[l].outputs;
+            long left = min(num_rows - row, PANEL_ROWS);
+            if (left > LANES)
+              tile(layers + l, panel, low, lines, o, left, inputs, 2);
+            else
+              tile(layers + l, panel, low, lines, o, left, inputs, 1);
+          }
+      }
   }
+}
+
+// Computes out = rows @ weight.T.
+void multiply(const float *rows, const float *weight, float *out, float *panels, long num_rows,
+              long inputs, long outputs, long threads) {
+  Projection layer = {.weight = weight, .outputs = outputs};
+  project(rows, &layer, out, panels, 1, num_rows, inputs, threads);
 }
 
 // The same for a stack of weights. Weight `w` takes the rows from bounds[w] up to bounds[w + 1].

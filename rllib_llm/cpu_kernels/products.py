@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rllib_llm.cpu_kernels import checked
+from rllib_llm.cpu_kernels.kernels import Kernels
 from rllib_llm.cpu_kernels.torch_private import HAS_ONEDNN, onednn_product
 
 
@@ -29,12 +30,17 @@ FEW_ROWS = 80 if PREFERS_MKL else 128
 SWAPPED_ROWS = range(16, 129) if HAS_AVX512 else range(4, 65)
 
 
+def kernels_for(rows: Tensor) -> Kernels | None:
+    """Returns ours, if they are the fastest way to multiply this many rows."""
+    return checked.built_kernels() if len(rows) <= FEW_ROWS or not PREFERS_MKL else None
+
+
 def forward_product(rows: Tensor, weight: Tensor) -> Tensor:
     """Returns `rows @ weight.T`."""
+    if kernels := kernels_for(rows):
+        return kernels.multiply(rows, weight)
     if PREFERS_MKL and len(rows) > FEW_ROWS:
         return rows @ weight.T
-    if (len(rows) <= FEW_ROWS or not PREFERS_ONEDNN) and (kernels := checked.built_kernels()):
-        return kernels.multiply(rows, weight)
     if len(rows) in SWAPPED_ROWS and HAS_ONEDNN:
         return onednn_product(weight, rows.contiguous()).T.contiguous()
     return large_product(rows, weight)
@@ -49,7 +55,7 @@ def weight_gradient(output_grad: Tensor, rows: Tensor) -> Tensor:
 
 
 def add_weight_gradient(total: Tensor, output_grad: Tensor, rows: Tensor) -> None:
-    if (len(rows) <= FEW_ROWS or not PREFERS_MKL) and (kernels := checked.built_kernels()):
+    if kernels := kernels_for(rows):
         kernels.add_gradient(total, output_grad, rows)
     elif PREFERS_ONEDNN:
         total += weight_gradient(output_grad, rows)

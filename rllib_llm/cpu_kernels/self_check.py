@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
-from rllib_llm.cpu_kernels.kernels import Kernels
+from rllib_llm.cpu_kernels.kernels import Kernels, LayerWeights, Projection
 
 RELATIVE_TOLERANCE = 1e-4  # Rounding stays over ten times below it.
 Random = Callable[..., Tensor]
@@ -22,7 +22,14 @@ def wrong_kernel(kernels: Kernels) -> str | None:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    for check in (_products, _tree_attention, _decoding, _decoder_layers):
+    for check in (
+        _products,
+        _row_operations,
+        _softmax,
+        _tree_attention,
+        _decoding,
+        _decoder_layers,
+    ):
         for found, expected in check(kernels, random):
             if not (found - expected).abs().max() <= RELATIVE_TOLERANCE * expected.abs().max():
                 return check.__name__.replace("_", " ").strip()
@@ -41,6 +48,34 @@ def _products(kernels: Kernels, random: Random) -> Results:
     yield groups, torch.cat([left[:3] @ total[:35].T, left[3:] @ total[35:].T])
     kernels.add_gradient(found := total.float(), left.float(), right.float())
     yield found, total + left.T @ right
+    layers = [[total, random(70), random(9, 70), random(70, 9)], [right]]
+    found_parts = kernels.project(left.float(), _projections(layers))
+    yield from zip(found_parts, (_projected(left, *layer) for layer in layers), strict=True)
+
+
+def _row_operations(kernels: Kernels, random: Random) -> Results:
+    rows, ups, weight = (random(*shape).requires_grad_() for shape in [(5, 3, 38)] * 2 + [(38,)])
+    grad, (cosines, sines) = random(5, 3, 38), random(2, 5, 1, 38)
+    given, rotation = _fp32([rows, ups, weight, grad]), _fp32([cosines, sines])
+    yield kernels.normalise(given[0], given[2], 0.1), (out := rms_norm(rows, [38], weight, 0.1))
+    found = kernels.normalise_gradients(given[0], given[2], 0.1, given[3])
+    yield from zip(found, torch.autograd.grad(out, (rows, weight), grad), strict=True)
+    yield kernels.rotate(given[0], rotation), (out := _rotated(rows, cosines, sines))
+    yield kernels.rotate(given[3], rotation, backward=True), torch.autograd.grad(out, rows, grad)[0]
+    yield kernels.gate(*given[:2]), (out := silu(rows) * ups)
+    grads = kernels.gate_gradients(given[0], given[1], given[3])
+    yield from zip(grads, torch.autograd.grad(out, (rows, ups), grad), strict=True)
+
+
+def _softmax(kernels: Kernels, random: Random) -> Results:
+    logits, terms = 3 * random(5, 38), random(4, 5)
+    below = logits - (top := logits.amax(1))[:, None]
+    summary = torch.stack([top, below.exp().sum(1), (below * below.exp()).sum(1)])
+    yield kernels.summarise_logits(logits.float()), summary
+    terms[0] = top
+    logprobs, (offset, slope) = below - terms[1, :, None], terms[2:, :, None]
+    found = kernels.logit_gradients(logits.float(), terms.float())
+    yield found, logprobs.exp() * (offset + slope * logprobs)
 
 
 def _tree_attention(kernels: Kernels, random: Random) -> Results:
@@ -76,26 +111,38 @@ def _decoding(kernels: Kernels, random: Random) -> Results:
 
 
 def _decoder_layers(kernels: Kernels, random: Random) -> Results:
-    hidden, (cosines, sines), epsilon = random(1, 5, 44), random(2, 1, 5, 10), 0.1
-    norm, entries = random(44), [random(width, 44) for width in (40, 20, 20)]
-    biases, head_norms = [random(len(weight)) for weight in entries], [random(10), random(10)]
-    after = [random(44), random(44, 40), random(70, 44), random(70, 44), random(44, 70) / 70]
-    weights = _fp32([norm, *entries, *biases, *head_norms]), _fp32(after)
-    found = kernels.decoder_layer(weights, hidden.float(), _fp32([cosines, sines]), mix, epsilon)
+    hidden, rotation, epsilon = random(1, 5, 44), [*random(2, 1, 5, 10)], 0.1
+    norms = [random(width) for width in (44, 10, 10, 44)]
+    entries = [[random(width, 44), random(width)] for width in (40, 20, 20)]
+    output, gate, up, down = random(44, 40), random(70, 44), random(70, 44), random(44, 70) / 70
+    first, *head_norms, second = _fp32(norms)
+    exits = _projections([[output], [gate], [up], [down]])
+    weights = LayerWeights(first, head_norms, _projections(entries), second, exits, epsilon)
+    found = kernels.decoder_layer(weights, hidden.float(), _fp32(rotation), mix)
 
-    def rotated(heads: Tensor, weight: Tensor) -> Tensor:
-        heads = rms_norm(heads, [10], weight, epsilon)
-        return heads * cosines + torch.cat([-heads[..., 5:], heads[..., :5]], -1) * sines
-
-    query, key, value = (
-        (rms_norm(hidden, [44], norm, epsilon) @ weight.T + bias).view(5, -1, 10).transpose(0, 1)
-        for weight, bias in zip(entries, biases, strict=True)
+    normalised = rms_norm(hidden, [44], norms[0], epsilon)
+    *pair, value = (_projected(normalised, *e).view(5, -1, 10).transpose(0, 1) for e in entries)
+    query, key = (
+        _rotated(rms_norm(heads, [10], norm, epsilon), *rotation)
+        for heads, norm in zip(pair, norms[1:3], strict=True)
     )
-    attended = mix(rotated(query, head_norms[0]), rotated(key, head_norms[1]), value)
-    second_norm, output, gate, up, down = after
-    hidden = hidden + attended.transpose(0, 1).flatten(1) @ output.T
-    normalised = rms_norm(hidden, [44], second_norm, epsilon)
+    hidden = hidden + mix(query, key, value).transpose(0, 1).flatten(1) @ output.T
+    normalised = rms_norm(hidden, [44], norms[3], epsilon)
     yield found, hidden + (silu(normalised @ gate.T) * (normalised @ up.T)) @ down.T
+
+
+def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    return heads * cosines + torch.cat([-second, first], -1) * sines
+
+
+def _projections(layers: list[list[Tensor]]) -> list[Projection]:
+    return [Projection._make([*_fp32(each), *[None] * (4 - len(each)), 0.5]) for each in layers]
+
+
+def _projected(rows: Tensor, *layer: Tensor) -> Tensor:
+    base = linear(rows, *layer[:2])
+    return base + 0.5 * rows @ layer[2].T @ layer[3].T if layer[2:] else base
 
 
 def _fp32(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,11 +1,14 @@
 """The decoder layer in C against transformers' own."""
 
+import contextlib
 import copy
 
+import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
+from rllib_llm.cpu_kernels import CpuKernels, products
 from rllib_llm.cpu_kernels.products import FEW_ROWS
 from rllib_llm.cpu_kernels.tuning import tune_for_cpu
 from rllib_llm.modeling.attention import IMPLEMENTATION
@@ -13,12 +16,17 @@ from rllib_llm.modeling.attention import IMPLEMENTATION
 # No width is a multiple of a vector's.
 SIZES = {"hidden_size": 132, "intermediate_size": 501, "head_dim": 22, "vocab_size": 64}
 COUNTS = {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 1}
+LORA = {"r": 11, "lora_alpha": 5, "target_modules": "all-linear"}
+SOME_LORA = {"r": 2, "target_modules": ["k_proj", "up_proj"], "bias": "all", "lora_dropout": 0.5}
 
 
-def stock_and_tuned(family, **settings):
+def stock_and_tuned(family, lora=None, **settings):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **SIZES | COUNTS | settings)
-    stock = AutoModel.from_config(config, attn_implementation=IMPLEMENTATION).eval()
+    stock = AutoModel.from_config(config, attn_implementation=IMPLEMENTATION)
+    if lora:
+        peft.inject_adapter_in_model(peft.LoraConfig(**lora), stock)
+    stock.eval()
     for weight in stock.parameters():  # biases start at 0 and norms at 1, which would hide a fault
         weight.data.normal_(std=0.1 if weight.ndim == 2 else 1)
     tune_for_cpu(tuned := copy.deepcopy(stock))
@@ -50,8 +58,11 @@ def calls(each_vector_width, monkeypatch):
         ("qwen3", {"head_dim": 40}, True),
         ("mistral", {"sliding_window": 4}, True),
         ("llama", {"hidden_act": "gelu"}, False),
-        ("llama", {"attention_bias": True}, False),
-        ("llama", {"mlp_bias": True}, False),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, True),
+        ("llama", {"lora": LORA}, True),
+        ("qwen2", {"lora": SOME_LORA}, True),
+        ("llama", {"lora": LORA | {"use_dora": True}}, False),
+        ("qwen2", {"lora": SOME_LORA | {"target_modules": ["k_proj"], "lora_bias": True}}, False),
         ("olmo", {"clip_qkv": 8.0}, False),
     ],
 )
@@ -63,6 +74,7 @@ def test_a_layer_gives_the_same_outputs_fused_or_not(family, settings, is_fused,
         found, expected = outputs_of(tuned, rows), outputs_of(stock, rows)
         torch.testing.assert_close(found, expected, atol=5e-5, rtol=1e-5)
         assert ("after_attention" in calls) == (is_fused and rows <= FEW_ROWS)
+        assert ("gate" in calls) == (is_fused and rows > FEW_ROWS)
 
 
 def enlarge_gates(model):
@@ -169,9 +181,73 @@ def test_a_weight_that_is_not_a_number_shows_in_the_output(name, calls):
     assert "after_attention" in calls
 
 
-def test_a_fused_layer_still_has_gradients(calls):
-    models = stock_and_tuned("qwen3")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.merge(),
+        lambda layer: layer.enable_adapters(False),
+        lambda layer: layer.scale_layer(3),
+        lambda layer: layer.train(),
+        lambda layer: layer.lora_A["default"].register_forward_hook(lambda *given: -given[2]),
+    ],
+    ids=["merged", "disabled", "scaled", "dropout", "hook"],
+)
+@torch.no_grad()
+def test_a_fused_layer_follows_its_adapter(change, calls):
+    found = []
+    for model in stock_and_tuned("llama", lora=SOME_LORA):
+        with CpuKernels.layers_unchanged():
+            before = outputs_of(model, 5)
+        change(model.layers[0].mlp.up_proj)
+        torch.manual_seed(0)
+        with CpuKernels.layers_unchanged():
+            found.append([before, outputs_of(model, 5)])
+    torch.testing.assert_close(found[1], found[0], atol=5e-5, rtol=1e-5)
+
+
+@torch.no_grad()
+def test_sampling_sees_new_values_of_an_adapter_and_leaves_the_base_as_it_is(calls):
+    stock, tuned = stock_and_tuned("llama", lora=LORA)
+    with CpuKernels.layers_unchanged():
+        outputs_of(tuned, 5)
+        for model in (stock, tuned):
+            model.layers[0].mlp.up_proj.lora_B["default"].weight.neg_()
+        calls.clear()
+        torch.testing.assert_close(outputs_of(tuned, 5), outputs_of(stock, 5), atol=5e-5, rtol=1e-5)
+    assert "after_attention" in calls
+    torch.testing.assert_close(tuned.state_dict(), stock.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3", {"lora": LORA}),
+        ("qwen2", {"lora": SOME_LORA}),
+    ],
+)
+def test_a_fused_layer_has_the_gradients_of_the_stock_one(family, settings, calls, monkeypatch):
+    models = stock_and_tuned(family, **settings)
+    for rows, as_on_intel, adding in [
+        (1, False, contextlib.nullcontext),
+        (FEW_ROWS + 3, False, CpuKernels.accumulating_in_place),
+        (FEW_ROWS + 3, True, contextlib.nullcontext),
+    ]:
+        monkeypatch.setattr(products, "PREFERS_MKL", as_on_intel)
+        calls.clear()
+        for model in models:
+            with adding():  # Each pass adds to the gradients of those before it.
+                outputs_of(model, rows).sin().mean(1).sum().backward()
+        expected, found = ([weight.grad for weight in model.parameters()] for model in models)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+        assert "gate_gradients" in calls and ("project" in calls) != as_on_intel
+
+
+def test_a_weight_that_a_layer_uses_twice_gets_both_gradients(calls):
+    models = stock_and_tuned("llama")
     for model in models:
+        model.layers[0].mlp.up_proj.weight = model.layers[0].mlp.gate_proj.weight
         outputs_of(model, 5).sin().sum().backward()
     expected, found = ([weight.grad for weight in model.parameters()] for model in models)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)

@@ -24,8 +24,16 @@ def test_sound_kernels_pass_with_room_to_spare_in_any_mode(each_vector_width, mo
         ("attend_tree", [3, 4], "tree attention"),
         ("tree_gradients", [6, 7, 8], "tree attention"),
         ("decode", [10], "decoding"),
-        ("before_attention", [12, 13, 14], "decoder layers"),
-        ("after_attention", [7], "decoder layers"),
+        ("before_attention", [7], "decoder layers"),
+        ("after_attention", [4], "decoder layers"),
+        ("project", [2], "products"),
+        ("normalise", [2], "row operations"),
+        ("normalise_gradients", [3, 4], "row operations"),
+        ("rotate", [3], "row operations"),
+        ("gate", [2], "row operations"),
+        ("gate_gradients", [3, 4], "row operations"),
+        ("summarise_logits", [1], "softmax"),
+        ("logit_gradients", [0], "softmax"),
     ],
 )
 def test_one_wrong_number_in_any_output_is_noticed(
