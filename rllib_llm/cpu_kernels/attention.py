@@ -4,12 +4,13 @@
 layer's `scale`, `window` and `softcap`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from rllib_llm.cpu_kernels import checked
+from rllib_llm.cpu_kernels.kernels import Seated
 from rllib_llm.cpu_kernels.linear import applies
 
 MAX_HEAD_SIZE = 512  # The kernels keep their working space on the stack.
@@ -29,24 +30,17 @@ def attend_tree(inputs: Sequence[Tensor], nodes: Sequence[Tensor], options: Any)
     return kernels.attend_tree(inputs, nodes, window, options.scale)
 
 
-def decode(
-    inputs: Sequence[Tensor],
-    contexts: Sequence[Tensor],
-    replies: Sequence[Tensor],
-    seating: Sequence[Tensor],
-    reply_length: int,
-    options: Any,
-) -> Tensor | None:
-    """Attends for one step of a cohort, and stores the new keys and values in `replies`.
-
-    `seating` is the seat of each row, the row of each seat, and the length of each line's context.
-    """
-    capacity, size = contexts[0].shape[2:]
-    is_aligned = capacity % CONTEXT_MULTIPLE == 0 and size % DECODING_HEAD_MULTIPLE == 0
+def decode(inputs: Sequence[Tensor], cohorts: Iterable[Seated], options: Any) -> Tensor | None:
+    """Attends for one step of the cohorts, and stores the new keys and values in their replies."""
+    is_aligned = inputs[0].shape[2] % DECODING_HEAD_MULTIPLE == 0
     fits = is_aligned and options.window is None and _fit(inputs, options)
-    if fits and applies(*contexts, *replies) and (kernels := checked.built_kernels()):
-        return kernels.decode(inputs, contexts, replies, seating, reply_length, options.scale)
-    return None
+    if not (fits and (kernels := checked.built_kernels())):
+        return None
+    cohorts = list(cohorts)
+    for contexts, replies, *_ in cohorts:
+        if contexts[0].shape[2] % CONTEXT_MULTIPLE or not applies(*contexts, *replies):
+            return None
+    return kernels.decode(inputs, cohorts, options.scale)
 
 
 def _fit(inputs: Sequence[Tensor], options: Any) -> bool:

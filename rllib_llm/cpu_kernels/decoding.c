@@ -85,16 +85,21 @@ static inline void attend_reply(const float *query, const float *keys, const flo
     AT(out + i) /= total;
 }
 
+// Replies that began on one step. They are [lines, key heads, width, reply capacity, size], and
+// contexts are [lines, key heads, context capacity, size], with a multiple of TILE as capacity.
+typedef struct {
+  const float *context_keys, *context_values;
+  float *reply_keys, *reply_values;
+  const long *seat_of_row, *row_of_seat, *context_lengths;
+  long rows, lines, width, reply_capacity, context_capacity, reply_length;
+} Cohort;
+
 // Stores the new keys and values as the last of each seat's reply, and attends. Rows are sorted by
-// line. Queries, keys, values and `out` are [rows, heads, size], `progress` is [rows, heads, 2],
-// replies are [lines, key heads, width, reply capacity, size], and contexts are
-// [lines, key heads, context capacity, size] with a capacity that is a multiple of TILE.
-void decode(const float *queries, const float *keys, const float *values, const float *context_keys,
-            const float *context_values, float *reply_keys, float *reply_values,
-            const long *seat_of_row, const long *row_of_seat, const long *context_lengths,
-            float *out, float *progress, long rows, long heads, long size, long lines,
-            long key_heads, long width, long reply_capacity, long context_capacity,
-            long reply_length, float scale, long threads) {
+// line.
+static void decode_cohort(const float *queries, const float *keys, const float *values, float *out,
+                          float *progress, Cohort cohort, long heads, long size, long key_heads,
+                          float scale, long threads) {
+  const long *seat_of_row = cohort.seat_of_row, rows = cohort.rows, width = cohort.width;
   long group = heads / key_heads, starts[rows * group + 1], panels = 0;
   for (long place = 0; place < rows * group; place++)
     if (!panels || place - starts[panels - 1] == PANEL ||
@@ -105,13 +110,13 @@ void decode(const float *queries, const float *keys, const float *values, const 
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for collapse(2) nowait
-    for (long seat = 0; seat < lines * width; seat++)
+    for (long seat = 0; seat < cohort.lines * width; seat++)
       for (long key_head = 0; key_head < key_heads; key_head++) {
         long reply = (seat / width * key_heads + key_head) * width + seat % width;
-        long to = (reply * reply_capacity + reply_length - 1) * size;
-        long from = (row_of_seat[seat] * key_heads + key_head) * size;
-        __builtin_memcpy(reply_keys + to, keys + from, size * sizeof(float));
-        __builtin_memcpy(reply_values + to, values + from, size * sizeof(float));
+        long to = (reply * cohort.reply_capacity + cohort.reply_length - 1) * size;
+        long from = (cohort.row_of_seat[seat] * key_heads + key_head) * size;
+        __builtin_memcpy(cohort.reply_keys + to, keys + from, size * sizeof(float));
+        __builtin_memcpy(cohort.reply_values + to, values + from, size * sizeof(float));
       }
 
 #pragma omp for collapse(2) schedule(dynamic)
@@ -123,9 +128,10 @@ void decode(const float *queries, const float *keys, const float *values, const 
           own[lane] = place / group * heads + key_head * group + place % group;
         }
         long line = seat_of_row[starts[panel] / group] / width;
-        long context = (line * key_heads + key_head) * context_capacity * size;
-        attend_context(queries, own, count, context_keys + context, context_values + context,
-                       context_lengths[line], size, scale, out, progress);
+        long context = (line * key_heads + key_head) * cohort.context_capacity * size;
+        attend_context(queries, own, count, cohort.context_keys + context,
+                       cohort.context_values + context, cohort.context_lengths[line], size, scale,
+                       out, progress);
       }
 
 #pragma omp for collapse(2) schedule(guided) nowait
@@ -133,10 +139,22 @@ void decode(const float *queries, const float *keys, const float *values, const 
       for (long key_head = 0; key_head < key_heads; key_head++) {
         long seat = seat_of_row[row];
         long reply = (seat / width * key_heads + key_head) * width + seat % width;
-        long at = reply * reply_capacity * size, first = row * heads + key_head * group;
+        long at = reply * cohort.reply_capacity * size, first = row * heads + key_head * group;
         for (long own = first; own < first + group; own++)
-          attend_reply(queries + own * size, reply_keys + at, reply_values + at, reply_length, size,
-                       scale, out + own * size, progress + 2 * own);
+          attend_reply(queries + own * size, cohort.reply_keys + at, cohort.reply_values + at,
+                       cohort.reply_length, size, scale, out + own * size, progress + 2 * own);
       }
+  }
+}
+
+// Queries, keys, values and `out` are [rows, heads, size], with the rows of one cohort after those
+// of another. `progress` is [rows, heads, 2].
+void decode(const float *queries, const float *keys, const float *values, float *out,
+            float *progress, const Cohort *cohorts, long count, long heads, long size,
+            long key_heads, float scale, long threads) {
+  for (long i = 0, row = 0; i < count; row += cohorts[i++].rows) {
+    long at = row * heads * size, key_at = row * key_heads * size;
+    decode_cohort(queries + at, keys + key_at, values + key_at, out + at,
+                  progress + 2 * row * heads, cohorts[i], heads, size, key_heads, scale, threads);
   }
 }

@@ -1,5 +1,6 @@
 """Calls the C functions with tensors. C trusts the shapes, so callers must have checked them."""
 
+import array
 import ctypes
 import math
 from collections.abc import Callable, Sequence
@@ -47,6 +48,11 @@ class LayerWeights(NamedTuple):
 
 
 Argument = Tensor | int | float | Sequence[Projection] | None
+Seated = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor], int]
+"""A cohort's contexts, replies, seating and reply length.
+
+The seating is the seat of each row, the row of each seat, and the length of each line's context.
+"""
 
 
 class Kernels:
@@ -142,20 +148,18 @@ class Kernels:
         output: Tensor = _TreeKernel.apply(*inputs, self, nodes, window, float(scale))
         return output
 
-    def decode(
-        self,
-        inputs: Sequence[Tensor],
-        contexts: Sequence[Tensor],
-        replies: Sequence[Tensor],
-        seating: Sequence[Tensor],
-        reply_length: int,
-        scale: float,
-    ) -> Tensor:
+    def decode(self, inputs: Sequence[Tensor], cohorts: Sequence[Seated], scale: float) -> Tensor:
         query, key, value = map(_by_token, inputs)
         out, progress = torch.empty_like(query), query.new_empty(*query.shape[:2], 2)
-        sizes = *query.shape, *replies[0].shape[:4], contexts[0].shape[2], reply_length
-        held = *contexts, *replies, *seating
-        self.run("decode", query, key, value, *held, out, progress, *sizes, float(scale))
+        fields = array.array("q")  # They are those of decoding.c's Cohort.
+        for contexts, replies, seating, reply_length in cohorts:
+            lines, _, width, capacity, _ = replies[0].shape
+            fields.extend(map(_address, (*contexts, *replies, *seating)))
+            rows, context_capacity = seating[0].numel(), contexts[0].shape[2]
+            fields.extend((rows, lines, width, capacity, context_capacity, reply_length))
+        table = torch.frombuffer(fields, dtype=torch.int64)
+        sizes = len(cohorts), *query.shape[1:], key.shape[1]
+        self.run("decode", query, key, value, out, progress, table, *sizes, float(scale))
         return out.transpose(0, 1)
 
     def decoder_layer(

@@ -100,8 +100,8 @@ def _decoding(kernels: Kernels, random: Random) -> Results:
     query, new = random(4, 4, 32), random(2, 2, 4, 32)
     contexts, replies = random(2, 2, 2, 72, 32), random(2, 2, 2, 2, 24, 32)
     rows, lengths = torch.arange(4), torch.tensor([70, 3])
-    tensors = _fp32([query, *new]), _fp32([*contexts]), _fp32([*replies])
-    found = kernels.decode(*tensors, (rows, rows, lengths), 19, 0.2)
+    cohort = _fp32([*contexts]), _fp32([*replies]), (rows, rows, lengths), 19
+    found = kernels.decode(_fp32([query, *new]), [cohort], 0.2)
     for row in range(4):
         line, seat = divmod(row, 2)
         earlier = contexts[:, line, :, : lengths[line]], replies[:, line, :, seat, :18]

@@ -6,6 +6,7 @@ of a prompt attend to it in one matrix product, and each seat holds the keys of 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,19 +84,10 @@ class Cohort:
         positions = [len(self.requests[i].context) + self._reply_length - 2 for i in leaders]
         return last[leaders], np.array(positions), rows
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
-    ) -> Tensor:
-        # Scores can be in the hundreds, where bf16 is off by 1. Fused kernels also use fp32.
-        inputs = query.float(), key.float(), value
-        if self._contexts and options.kernels:
-            held = self._contexts[layer], self._replies_with_room(layer, *inputs[1:])
-            seating = self._seat_of_row, self._row_of_seat, self._context_lengths
-            output = options.kernels.decode(inputs, *held, seating, self._reply_length, options)
-            if output is not None:
-                return output
-        with torch.autocast(self._device.type, enabled=False):
-            return self._attend(layer, *inputs, options)
+    def _for_kernel(self, layer: int, key: Tensor, value: Tensor) -> Any:
+        seating = self._seat_of_row, self._row_of_seat, self._context_lengths
+        replies = self._replies_with_room(layer, key, value)
+        return self._contexts[layer], replies, seating, self._reply_length
 
     def _attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -119,8 +111,10 @@ class Cohort:
         return by_seat.index_select(0, self._seat_of_row).transpose(0, 1)
 
     def release_finished(self, cache: PrefixCache) -> list[Request]:
-        done = np.array([request.finished for request in self.requests])
         finished = [request for request in self.requests if request.finished]
+        if not finished:
+            return []
+        done = np.array([request.finished for request in self.requests])
         for request, seat in zip(finished, self._seats[done], strict=True):
             if cache.keeps_reply(request.may_continue) and not self.is_stale:
                 line, column = divmod(seat, self._shape[1])
@@ -133,7 +127,7 @@ class Cohort:
                 )
         self.requests = [request for request in self.requests if not request.finished]
         self._seats, self._histories = self._seats[~done], self._histories[~done]
-        if finished and self.requests:
+        if self.requests:
             self._repack()
         return finished
 
@@ -169,9 +163,9 @@ class Cohort:
         if layer == len(self._replies):
             shape = self._shape[0], len(key), self._shape[1], INITIAL_REPLY_CAPACITY
             self._replies.append([t.new_empty(*shape, t.shape[2]) for t in (key, value)])
-        held = self._replies[layer] = [
-            with_room(buffer, self._reply_length) for buffer in self._replies[layer]
-        ]
+        held = self._replies[layer]
+        if self._reply_length > held[0].shape[3]:
+            held[:] = [with_room(buffer, self._reply_length) for buffer in held]
         return held
 
     def _to_grid(self, tensor: Tensor, key_heads: int) -> Tensor:
@@ -192,3 +186,29 @@ class Cohort:
 
     def _on_device(self, ids: Ids) -> Tensor:
         return on_device(ids, self._device)
+
+
+class CohortAttention:
+    """One step's attention for some cohorts, whose rows follow each other."""
+
+    def __init__(self, cohorts: Sequence[Cohort]):
+        self._cohorts, self._layer = cohorts, -1
+        self.is_joint = True
+        """Whether each layer took one call for them all. In torch, each cohort takes twenty."""
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        self._layer += 1
+        # Scores can be in the hundreds, where bf16 is off by 1. Fused kernels also use fp32.
+        inputs, cohorts, layer = (query.float(), key.float(), value), self._cohorts, self._layer
+        if options.kernels and all(cohort._contexts for cohort in cohorts):
+            seated = (cohort._for_kernel(layer, *inputs[1:]) for cohort in cohorts)
+            if (output := options.kernels.decode(inputs, seated, options)) is not None:
+                return output
+        self.is_joint = False
+        rows = [len(cohort._seat_of_row) for cohort in cohorts]
+        parts = zip(cohorts, *(tensor.split(rows, 1) for tensor in inputs), strict=True)
+        with torch.autocast(query.device.type, enabled=False):
+            outputs = [cohort._attend(layer, q, k, v, options) for cohort, q, k, v in parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

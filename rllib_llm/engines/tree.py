@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from rllib_llm.engines.cohort import Cohort
+from rllib_llm.engines.cohort import Cohort, CohortAttention
 from rllib_llm.engines.interface import Request, Sampling
 from rllib_llm.engines.prefix_cache import tokens_that_fit
 from rllib_llm.engines.recurrent_states import cache_for, seats_that_fit
 from rllib_llm.engines.sampling import SeenTokens, sample_tokens
 from rllib_llm.engines.sampling_mode import SamplingMode
-from rllib_llm.modeling.attention import AttentionOptions
 from rllib_llm.modeling.packing import tree_inputs
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.transfer import on_device
 
-# Each admission costs a pass over the weights and one more attention call per layer, so requests
-# wait until they outnumber the running ones, or for this many steps.
+# An admission costs a pass over the weights. So it waits for a share of the seats to be free, and
+# for new requests to be a share of the running ones, the latter for a few steps at most.
+SHARES = 1 / 32, 1 / 8
+# Where attention takes calls for each cohort, the shares are larger once there are this many.
+MANY_COHORTS, SHARES_WITH_MANY = 8, (1 / 4, 1)
 MAX_WAIT_STEPS = 16
 
 
@@ -46,6 +46,7 @@ class TreeEngine:
         self._cohorts: list[Cohort] = []
         self._generators: dict[Request, np.random.Generator] = {}
         self._steps_waited = 0
+        self._attends_jointly = True
 
     @contextmanager
     def session(self, sampling: Sampling) -> Iterator[None]:
@@ -86,7 +87,12 @@ class TreeEngine:
     def _admit(self) -> None:
         running = list(self._generators)
         self._steps_waited += bool(self._waiting)
-        if len(self._waiting) < len(running) and self._steps_waited < MAX_WAIT_STEPS:
+        is_cheap = self._attends_jointly or len(self._cohorts) < MANY_COHORTS
+        of_seats, of_running = SHARES if is_cheap else SHARES_WITH_MANY
+        waiting, seats = len(self._waiting), self._max_sequences - len(running)
+        if seats < min(waiting, of_seats * self._max_sequences):
+            return
+        if waiting < of_running * len(running) and self._steps_waited < MAX_WAIT_STEPS:
             return
         samples = self._take_what_fits(running)
         if not samples:
@@ -107,8 +113,6 @@ class TreeEngine:
     def _take_what_fits(self, running: list[Request]) -> list[list[Request]]:
         """Waiting requests by context. Each reserves room for its longest possible reply."""
         seats = self._max_sequences - len(running)
-        if running and seats < min(len(self._waiting), self._max_sequences // 4):
-            return []
         room = self._max_cached_tokens - sum(r.max_tokens for r in running)
         room -= sum(cohort.num_context_tokens for cohort in self._cohorts)
         samples: dict[bytes, list[Request]] = {}
@@ -122,22 +126,16 @@ class TreeEngine:
                 break
             samples.setdefault(context, []).append(self._waiting.popleft())
             seats -= 1
+        # Samples that start together share their context's keys, which is worth a few free seats.
+        rest = self._waiting[0].context.tobytes() if self._waiting else b""
+        if rest in samples and len(samples[rest]) < SHARES[1] * len(running):
+            self._waiting.extendleft(reversed(samples.pop(rest)))
         return list(samples.values())
 
     def _decode(self) -> None:
         token_ids, positions, rows = zip(*(c.begin_step() for c in self._cohorts), strict=True)
         bounds = np.cumsum([0, *map(len, token_ids)]).tolist()
-        layer = -1
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            nonlocal layer
-            layer += 1
-            outputs = [
-                cohort.attend(layer, query[:, a:b], key[:, a:b], value[:, a:b], options)
-                for cohort, (a, b) in zip(self._cohorts, itertools.pairwise(bounds), strict=True)
-            ]
-            return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-
+        attend = CohortAttention(self._cohorts)
         device = self._policy.device
         requests = [request for cohort in self._cohorts for request in cohort.requests]
         row_of_request = np.concatenate([r + a for r, a in zip(rows, bounds, strict=False)])
@@ -161,5 +159,6 @@ class TreeEngine:
             self._sampling,
             self._seen.of(read),
         )
+        self._attends_jointly = attend.is_joint
         for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
             request.append(token, logprob, self.weight_version)

@@ -93,7 +93,7 @@ def decoding_step(capacity=8, size=32, dtype=torch.float32, strided=False):
     inputs, zero = torch.ones(3, 1, 1, size), torch.zeros(1, dtype=torch.int64)
     contexts = torch.ones(2, 1, 1, capacity, size, dtype=dtype)
     replies = torch.ones(2, 1, 1, 1, size, 4).mT if strided else torch.ones(2, 1, 1, 1, 4, size)
-    return CpuKernels().decode(inputs, contexts, replies, (zero, zero, zero + 5), 1, OPTIONS)
+    return CpuKernels().decode(inputs, [(contexts, replies, (zero, zero, zero + 5), 1)], OPTIONS)
 
 
 def test_decoding_takes_only_what_c_can_read_safely():

@@ -23,7 +23,7 @@ def test_sound_kernels_pass_with_room_to_spare_in_any_mode(each_vector_width, mo
         ("add_gradient", [2], "products"),
         ("attend_tree", [3, 4], "tree attention"),
         ("tree_gradients", [6, 7, 8], "tree attention"),
-        ("decode", [10], "decoding"),
+        ("decode", [3], "decoding"),
         ("before_attention", [7], "decoder layers"),
         ("after_attention", [4], "decoder layers"),
         ("project", [2], "products"),

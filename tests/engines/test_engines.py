@@ -82,11 +82,10 @@ def test_log_probs_are_those_of_the_tempered_full_vocabulary(name, kind, tmp_pat
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (PlainEngine, {}),
         *itertools.product(
-            [TreeEngine, PagedEngine],
+            [TreeEngine, PagedEngine, PlainEngine],
             [{}, {"max_sequences": 2}, {"max_cached_tokens": 9}, {"max_cached_tokens": 150}],
-        ),
+        )
     ],
 )
 def test_samples_depend_on_the_seed_and_not_on_the_batch(tiny_model, policy, kind, options):
@@ -121,9 +120,9 @@ def test_a_later_turn_computes_only_what_is_new(name, tmp_path_factory):
 def test_the_decoding_kernel_over_two_turns(tmp_path, monkeypatch, head_size, each_vector_width):
     monkeypatch.delattr(cohort.Cohort, "_attend")
     folder = save_tiny_model(tmp_path, head_dim=head_size)
-    engine = TreeEngine(load_policy(ModelSpec(folder)))
+    engine = TreeEngine(load_policy(ModelSpec(folder)), max_sequences=9)  # It has many cohorts.
     with engine.session(Sampling()):
-        first = finish(engine, requests_for(samples=5, may_continue=True))
+        first = finish(engine, requests_for(CONTEXTS[::-1], samples=5, may_continue=True))
         longer = [[*request.context, *request.token_ids, 30] for request in first]
         second = finish(engine, requests_for(longer, samples=2))
     assert max(len(request.token_ids) for request in second) > 16
@@ -264,3 +263,36 @@ def test_in_bf16_large_attention_scores_do_not_part_sampler_from_learner(tmp_pat
     learner = policy(policy.pack([sequence_of(r.context, r.token_ids) for r in requests]), 1.0)
     sampler = torch.tensor([value for request in requests for value in request.logprobs])
     assert (learner.logprobs - sampler).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(TreeEngine, "llama"), *((PlainEngine, n) for n in ("bloom", "mamba", "gemma2", "falcon_h1"))],
+)
+def test_a_free_seat_is_refilled_at_the_next_step(kind, name, tmp_path_factory):
+    folder = save_architecture(name, tmp_path_factory)
+    policy = load_policy(ModelSpec(folder, prefix_tree=kind is TreeEngine))
+    engine, lengths = kind(policy, max_sequences=8), [30, *[2, 9, 4, 1, 6] * 5]
+    requests = [
+        Request(np.array(HEADER[: 2 + number % 7]), length, number, lambda _: False)
+        for number, length in enumerate(lengths)
+    ]
+    counts, returned = count_tokens(policy), []
+    with engine.session(Sampling()):
+        for request in requests:
+            engine.submit(request)
+        while left := len(requests) - len(returned):
+            before = sum(len(request.token_ids) for request in requests)
+            returned += engine.step()
+            assert sum(len(request.token_ids) for request in requests) - before == min(left, 8)
+    assert sum(counts) <= sum(len(r.context) + len(r.token_ids) - 1 for r in requests)
+    assert_log_probs_are_the_models(folder, requests)
+
+
+def test_a_model_that_padding_disturbs_decodes_one_length_at_a_time(tiny_model):
+    policy = load_policy(ModelSpec(tiny_model, prefix_tree=False))
+    policy.model.register_forward_pre_hook(
+        lambda _, args, named: (args, named | {"attention_mask": None}), with_kwargs=True
+    )
+    requests = generate(PlainEngine(policy, max_sequences=4), requests_for())
+    assert_log_probs_are_the_models(tiny_model, requests)
