@@ -232,8 +232,11 @@ def _for_c(argument: Argument) -> object:
         return ctypes.c_float(argument)
     if argument is None or isinstance(argument, Tensor):
         return ctypes.c_void_p(_address(argument))
-    fields = [(*map(_address, p[:4]), p.weight.shape[0], p.rank, p.scale) for p in argument]
-    return (_CProjection * len(fields))(*fields)
+    layers = [
+        _CProjection(*map(_address, each[:4]), each.weight.shape[0], each.rank, each.scale)
+        for each in argument
+    ]
+    return (_CProjection * len(layers))(*layers)
 
 
 def _address(tensor: Tensor | None) -> int:

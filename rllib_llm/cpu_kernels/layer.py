@@ -116,8 +116,8 @@ def _shapes_of(weights: LayerWeights) -> list[torch.Size]:
 
 def _usable_weights(layer: Any) -> LayerWeights | None:
     attention, mlp = layer.self_attn, layer.mlp
-    linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-    linears += mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+    linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     projections = [found for each in linears if (found := projection_of(each))]
     if len(projections) < len(linears) or not checked.built_kernels():
         return None
