@@ -108,7 +108,7 @@ def the_file(groups: list[Group], batch: TrainBatch) -> dict[str, float]:
         log.close()
 
     with tempfile.TemporaryDirectory() as folder:
-        settings: Any = SimpleNamespace(rollout_dir=folder, rollout_keep_ratio=1.0)
+        settings: Any = SimpleNamespace(rollout_dir=folder, rollout_keep_ratio=1.0, streaming=False)
         log, figures, start = RunLog(settings, None), {}, time.perf_counter()
         whole = measured(iteration)
         [file] = Path(folder).iterdir()

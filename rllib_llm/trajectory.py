@@ -77,6 +77,8 @@ class TokenSequence:
     logprobs: npt.NDArray[np.float32]
     """The sampler's, one per sampled token."""
     picture_spans: tuple[PictureSpan, ...] = ()
+    weight_versions: npt.NDArray[np.int32] | None = None
+    """For each sampled token, the version of the weights that sampled it."""
 
     @property
     def num_sampled(self) -> int:
@@ -135,7 +137,7 @@ class Episode:
     """The environment's reward for each turn."""
     finish_reason: FinishReason = "stop"
     weight_version: int = 0
-    """That of its first sampled token, and so the oldest."""
+    """That of its oldest sampled token."""
     has_tools: bool = False
     env_error: str | None = None
     failure_score: float | None = None

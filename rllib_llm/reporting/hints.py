@@ -202,11 +202,14 @@ def _learner_waits(facts: _Facts) -> Finding:
     if facts.config.get("num_env_runners") == 0 or facts.config.get("colocate") is True:
         return None  # Sampler and learner take turns on one device, so nothing is idle.
     if facts["waiting"] > _WAITING_SHARE * (total := facts["waiting"] + facts["updating"]) > 0:
-        overlap = facts.config.get("max_staleness") == 0
+        other = ""
+        if facts.config.get("max_staleness") == 0:
+            other = ", or set max_staleness to 1 to sample during updates"
+        elif facts.config.get("streaming") is False:
+            other = ", or set streaming: true so that no batch waits for its slowest reply"
         return (
             f"The learner waits for data {facts['waiting'] / total:.0%} of the time.",
-            f"Raise {facts.setting('num_env_runners')}"
-            + (", or set max_staleness to 1 to sample during updates." if overlap else "."),
+            f"Raise {facts.setting('num_env_runners')}{other}.",
         )
     return None
 

@@ -1,5 +1,6 @@
 """Makes and writes rollout files on a thread, so that training does not wait for them."""
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from concurrent import futures
 
 import pyarrow as pa
 
-from rllib_llm.rollout.records import EpisodeKey, encode_rollouts, file_name
+from rllib_llm.rollout.records import SCHEMA, EpisodeKey, encode_rollouts, file_name
 from rllib_llm.storage import Folder
 from rllib_llm.trajectory import Group
 
@@ -21,7 +22,8 @@ MAX_UNWRITTEN = 4
 class RolloutWriter:
     """Writes files in order. Python joins its thread at exit, also after an error or Ctrl-C."""
 
-    def __init__(self) -> None:
+    def __init__(self, schema: pa.Schema = SCHEMA):
+        self._encode = functools.partial(encode_rollouts, schema)
         self._thread = futures.ThreadPoolExecutor(1, "rollout-writer")
         self._prepared: tuple[object, futures.Future[pa.Buffer]] | None = None
         self._writes: deque[futures.Future[None]] = deque()
@@ -34,7 +36,7 @@ class RolloutWriter:
         scores = [[episode.score for episode in group.episodes] for group in groups]
         subject = iteration, [group.group_id for group in groups], scores, dict(advantages)
         if self._prepared is None or self._prepared[0] != subject:
-            content = self._thread.submit(encode_rollouts, iteration, groups, advantages)
+            content = self._thread.submit(self._encode, iteration, groups, advantages)
             self._prepared = subject, content
         return self._prepared[1]
 

@@ -10,7 +10,7 @@ from rllib_llm.config.settings import Settings
 from rllib_llm.reporting.metrics_log import MetricsLog
 from rllib_llm.reporting.progress import ProgressWriter
 from rllib_llm.reporting.rollout_writer import RolloutWriter
-from rllib_llm.rollout.records import EpisodeKey, file_name
+from rllib_llm.rollout.records import SCHEMA, STREAMING_SCHEMA, EpisodeKey, file_name
 from rllib_llm.seeds import derive_seed
 from rllib_llm.storage import Folder
 from rllib_llm.trajectory import Group
@@ -34,7 +34,7 @@ class RunLog:
         self._rollouts = rollout_folder(settings.rollout_dir, trial)
         self._log = MetricsLog(trial.filesystem, trial.path_of("metrics.jsonl")) if trial else None
         self._progress = ProgressWriter(trial.path if trial and trial.is_local else None)
-        self._writer = RolloutWriter()
+        self._writer = RolloutWriter(STREAMING_SCHEMA if settings.streaming else SCHEMA)
         self._unread: list[str] = []
         self._topics: set[str] = set()
 

@@ -39,6 +39,8 @@ SCHEMA = pa.schema(
     },
     metadata={"rllib_llm_format_version": "1"},
 )
+# Only under streaming can the weights change within an episode.
+STREAMING_SCHEMA = SCHEMA.append(pa.field("weight_versions", pa.list_(pa.int32())))
 
 # Only so much is held twice while a file is made.
 ROW_GROUP_TOKENS = 2**20
@@ -46,6 +48,7 @@ _NO_TOKENS = {
     "token_ids": np.empty(0, np.int32),
     "loss_mask": np.empty(0, np.bool_),
     "logprobs": np.empty(0, np.float32),
+    "weight_versions": np.empty(0, np.int32),
 }
 EpisodeKey = tuple[int, int]
 
@@ -55,18 +58,21 @@ def file_name(iteration: int) -> str:
 
 
 def encode_rollouts(
-    iteration: int, groups: Sequence[Group], advantages: Mapping[EpisodeKey, float]
+    schema: pa.Schema,
+    iteration: int,
+    groups: Sequence[Group],
+    advantages: Mapping[EpisodeKey, float],
 ) -> pa.Buffer:
     """`advantages` is by group id and sample index, for the episodes that were trained on."""
     sink, rows, tokens = pa.BufferOutputStream(), list[dict[str, Any]](), 0
-    with pq.ParquetWriter(sink, SCHEMA, compression="zstd") as writer:
+    with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         for row in (row for group in groups for row in _rows(group, iteration, advantages)):
             if tokens >= ROW_GROUP_TOKENS:
-                writer.write_table(_table(rows))
+                writer.write_table(_table(schema, rows))
                 rows, tokens = [], 0
             rows.append(row)
             tokens += len(row["token_ids"])
-        writer.write_table(_table(rows))
+        writer.write_table(_table(schema, rows))
     return sink.getvalue()
 
 
@@ -74,7 +80,7 @@ def read_rollouts(folder: Folder, name: str) -> list[dict[str, Any]]:
     return list(pq.read_table(pa.BufferReader(folder.read(name))).to_pylist())
 
 
-def _table(rows: Sequence[dict[str, Any]]) -> pa.Table:
+def _table(schema: pa.Schema, rows: Sequence[dict[str, Any]]) -> pa.Table:
     def column(name: str, kind: pa.DataType) -> pa.Array:
         values = [row[name] for row in rows]
         if name not in _NO_TOKENS or not rows:
@@ -83,7 +89,7 @@ def _table(rows: Sequence[dict[str, Any]]) -> pa.Table:
         flat = np.concatenate(values, dtype=_NO_TOKENS[name].dtype, casting="unsafe")
         return pa.ListArray.from_arrays(np.cumsum([0, *map(len, values)]), flat, kind)
 
-    return pa.table([column(field.name, field.type) for field in SCHEMA], schema=SCHEMA)
+    return pa.table([column(field.name, field.type) for field in schema], schema=schema)
 
 
 def _rows(

@@ -88,16 +88,17 @@ class Transcript:
         token_ids = np.concatenate([unkeyed(request.context, spans), request.token_ids])
         loss_mask = np.arange(len(token_ids)) >= len(request.context)
         logprobs = np.array(request.logprobs, np.float32)
-        if not episode.turn_lengths:
-            episode.weight_version = request.weight_versions[0]
+        versions, oldest = np.array(request.weight_versions, np.int32), request.weight_versions[0]
+        # An agent's requests may run side by side, and so end in any order.
+        if not episode.turn_lengths or oldest < episode.weight_version:
+            episode.weight_version = oldest
         if turn.extends in self._ending_with:
             earlier, earlier_lengths = self._ending_with.pop(turn.extends)
             loss_mask[: len(earlier.loss_mask)] = earlier.loss_mask
-            logprobs, lengths = (
-                np.concatenate([earlier.logprobs, logprobs]),
-                earlier_lengths + lengths,
-            )
-        self._ending_with[request] = TokenSequence(token_ids, loss_mask, logprobs, spans), lengths
+            logprobs, lengths = np.r_[earlier.logprobs, logprobs], earlier_lengths + lengths
+            versions = np.r_[earlier.weight_versions, versions]
+        sequence = TokenSequence(token_ids, loss_mask, logprobs, spans, versions)
+        self._ending_with[request] = sequence, lengths
         sequences, all_lengths = zip(*self._ending_with.values(), strict=True)
         episode.sequences, episode.turn_lengths = [*sequences], [*itertools.chain(*all_lengths)]
         turn.text = self._chat.reply_text(turn.context, request.token_ids)

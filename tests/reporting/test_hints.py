@@ -44,6 +44,12 @@ def healthy_then(**changes):
         ({"rollout__env_failures": 4}, {}, "4 of", "env_timeout_s"),
         ({"actor__skipped_updates": 2}, {}, "not finite in 2", "lr"),
         ({"timing_s__dataloading": 18.0}, {"num_env_runners": 2}, "75%", "num_env_runners (now 2)"),
+        (
+            {"timing_s__dataloading": 18.0},
+            {"num_env_runners": 2, "max_staleness": 1, "streaming": False},
+            "75%",
+            "streaming: true",
+        ),
         ({"actor__pg_loss": 1e-8}, {}, "is normal", "reward"),
     ],
 )

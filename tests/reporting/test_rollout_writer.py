@@ -11,7 +11,9 @@ from rllib_llm.reporting.rollout_writer import RolloutWriter
 from rllib_llm.rollout import records
 from rllib_llm.storage import Folder
 from rllib_llm.trajectory import Episode
-from tests.algorithms.helpers import rollouts_in
+from tests.algorithms.helpers import rollouts_in, running, train
+from tests.rollout.helpers import ScriptedEngine, play
+from tests.rollout.test_tokens import END, TwoTurns, ids
 from tests.training.helpers import group_of
 
 GROUPS = [group_of([1, 0], [3, 5]), group_of([0, 1], [1, 9], group_id=1)]
@@ -76,3 +78,27 @@ def test_a_program_that_is_interrupted_ends_its_writes_and_tells_of_failures(tmp
     errors = subprocess.run(command, capture_output=True, text=True, check=False).stderr
     assert (tmp_path / "iteration_000000.parquet").exists()
     assert "iteration_000001.parquet could not be written" in errors
+
+
+def test_under_streaming_each_token_keeps_its_weight_version(tiny_model, tmp_path):
+    class Updating(ScriptedEngine):
+        def step(self):
+            self.weight_version += 1
+            return super().step()
+
+    group, writer = group_of([]), RolloutWriter(records.STREAMING_SCHEMA)
+    group.episodes = play(tiny_model, Updating([*ids("ok"), END], [*ids("a"), END]), TwoTurns)
+    writer.write(Folder.at(tmp_path), 1, [group], {})
+    writer.flush()
+    [row] = rollouts_in(tmp_path)
+    assert (row["weight_version"], row["weight_versions"]) == (1, [1, 1, 1, 2, 2])
+
+
+@pytest.mark.parametrize("ending", ["save_to_path", "stop"])
+def test_training_goes_on_and_a_checkpoint_or_a_stop_waits(tiny_model, tmp_path, storage, ending):
+    with running(tiny_model, rollout_dir=tmp_path) as algorithm:
+        train(algorithm, 2)
+        assert not rollouts_in(tmp_path)
+        threading.Timer(0.5, storage.set).start()
+        algorithm.stop() if ending == "stop" else algorithm.save_to_path(tmp_path / "checkpoint")
+        assert {row["iteration"] for row in rollouts_in(tmp_path)} == {1, 2}
