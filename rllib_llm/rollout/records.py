@@ -65,7 +65,8 @@ def encode_rollouts(
 ) -> pa.Buffer:
     """`advantages` is by group id and sample index, for the episodes that were trained on."""
     sink, rows, tokens = pa.BufferOutputStream(), list[dict[str, Any]](), 0
-    with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
+    # A dictionary for the other columns would double the time, and make the file larger.
+    with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=["prompt"]) as writer:
         for row in (row for group in groups for row in _rows(group, iteration, advantages)):
             if tokens >= ROW_GROUP_TOKENS:
                 writer.write_table(_table(schema, rows))
