@@ -2,25 +2,35 @@
 
 #include "panels.h"
 
-enum { SPAN = 32, SPAN_VECTORS = SPAN / LANES }; // A head's size must be a multiple of SPAN.
+// So many heads read their shared keys at once. A head's size must be a multiple of STRIP.
+enum { TOGETHER = 4, REPLY_CHUNK = 4 * CHUNK };
 
-// Returns the scores of LANES keys. If fewer are left, the last key's score is repeated.
-INLINE vector score(const float *query, const float *keys, long count, long size) {
+// Returns the scores of LANES / heads keys, each for every head. If fewer keys are left, the last
+// one is repeated.
+INLINE vector score(const float *const *queries, const float *keys, long count, long size,
+                    int heads) {
   integers even;
   for (int lane = 0; lane < LANES; lane++)
     even[lane] = 2 * lane;
   vector sums[LANES] = {0};
-  for (long i = 0; i < size; i += SPAN)
-    for (int k = 0; k < LANES; k++)
-      for (int v = 0; v < SPAN_VECTORS; v++)
-        sums[k] += AT(query + i + v * LANES) * AT(keys + min(k, count - 1) * size + i + v * LANES);
-  // Adding neighbours, again and again, leaves each key's total in a lane of its own.
+  for (long i = 0; i < size; i += LANES)
+#pragma GCC unroll 16
+    for (int s = 0; s < LANES; s++)
+      sums[s] += AT(queries[s % heads] + i) * AT(keys + min(s / heads, count - 1) * size + i);
+  // Adding neighbours, again and again, leaves each total in a lane of its own.
 #pragma GCC unroll 4
   for (int left = LANES / 2; left; left /= 2)
+#pragma GCC unroll 8
     for (int k = 0; k < left; k++)
       sums[k] = __builtin_shuffle(sums[2 * k], sums[2 * k + 1], even) +
                 __builtin_shuffle(sums[2 * k], sums[2 * k + 1], even + 1);
   return sums[0];
+}
+
+// Every step reads the whole cache from memory, in pieces too short for the processor to foresee.
+INLINE void fetch(const float *numbers, long count) {
+  for (long i = 0; i < count; i += 16)
+    __builtin_prefetch(numbers + i);
 }
 
 // The rows of a line share its context, so they go through it together. This leaves in `out` the
@@ -33,7 +43,12 @@ static inline void attend_context(const float *queries, const long *rows, long c
   to_lanes(query, queries, rows, size, scale);
   for (long first = 0; first < length; first += CHUNK) {
     long taken = min(CHUNK, length - first);
-    product(scores, (Matrix){keys + first * size, size, 1}, query, taken, size, PANEL, 0);
+    for (long k = first; k < first + taken; k += TILE) {
+      fetch(keys + (k + CHUNK) * size, TILE * size);
+      fetch(values + k * size, TILE * size);
+      product(scores + (k - first) * PANEL, (Matrix){keys + k * size, size, 1}, query, TILE, size,
+              PANEL, 0);
+    }
     absorb(&softmax, sums, scores, values + first * size, taken, size);
   }
   for (long lane = 0; lane < count; lane++) {
@@ -44,45 +59,63 @@ static inline void attend_context(const float *queries, const long *rows, long c
   }
 }
 
-// Continues the softmax that `attend_context` began, over one head's own reply, and finishes it.
-static inline void attend_reply(const float *query, const float *keys, const float *values,
-                                long length, long size, float scale, float *out,
-                                const float *progress) {
-  float top = progress[0], total = progress[1];
-  for (long first = 0; first < length; first += 4 * CHUNK) {
-    ALIGNED float scores[4 * CHUNK];
-    long count = min(4 * CHUNK, length - first);
-    vector tops = every_lane(top);
-    for (long k = 0; k < count; k += LANES) {
-      AT(scores + k) = score(query, keys + (first + k) * size, count - k, size) * scale;
-      tops = larger(AT(scores + k), tops);
+// Continues the softmax that `attend_context` began, over a seat's own reply, and finishes it. Of
+// the `heads` that it computes, those beyond `num_heads` repeat the last. The keys and values of
+// the next reply lie `ahead` of these.
+INLINE void attend_reply(const float *query, const float *keys, const float *values, long length,
+                         long size, float scale, float *out, const float *progress, long ahead,
+                         long num_heads, int heads) {
+  const float *queries[TOGETHER];
+  float tops[TOGETHER], totals[TOGETHER], kept[TOGETHER];
+  for (int h = 0; h < heads; h++) {
+    long own = min(h, num_heads - 1);
+    queries[h] = query + own * size, tops[h] = progress[2 * own], totals[h] = progress[2 * own + 1];
+  }
+  for (long first = 0; first < length; first += REPLY_CHUNK) {
+    ALIGNED float scores[REPLY_CHUNK * TOGETHER];
+    long count = min(REPLY_CHUNK, length - first);
+    vector top = every_lane(HIDDEN), added = {0};
+    for (long k = 0; k < count; k += LANES / heads) {
+      const float *own = keys + (first + k) * size;
+      fetch(own + ahead, LANES / heads * size);
+      AT(scores + k * heads) = score(queries, own, count - k, size, heads) * scale;
+      top = larger(AT(scores + k * heads), top);
     }
-    float before = top;
+    for (long s = count * heads; s % LANES; s++)
+      scores[s] = HIDDEN;
+    for (int h = 0; h < heads; h++) {
+      float before = tops[h];
+      for (int lane = h; lane < LANES; lane += heads)
+        tops[h] = top[lane] > tops[h] ? top[lane] : tops[h];
+      kept[h] = exponential(every_lane(before - tops[h]))[0], totals[h] *= kept[h];
+    }
     for (int lane = 0; lane < LANES; lane++)
-      top = tops[lane] > top ? tops[lane] : top;
-    float kept = exponential(every_lane(before - top))[0], added = 0;
-    for (long k = 0; k < count; k += LANES)
-      AT(scores + k) = exponential(AT(scores + k) - top);
-#pragma omp simd reduction(+ : added)
-    for (long k = 0; k < count; k++)
-      added += scores[k];
-    total = total * kept + added;
-    for (long i = 0; i < size; i += SPAN) {
-      // With two sums, an addition need not wait for the one before it.
-      vector even[SPAN_VECTORS] = {0}, odd[SPAN_VECTORS] = {0};
-      const float *column = values + first * size + i;
-      for (long k = 0; k < count; k += 2)
-        for (int v = 0; v < SPAN_VECTORS; v++) {
-          even[v] += scores[k] * AT(column + k * size + v * LANES);
-          if (k + 1 < count)
-            odd[v] += scores[k + 1] * AT(column + (k + 1) * size + v * LANES);
+      top[lane] = tops[lane % heads];
+    for (long s = 0; s < count * heads; s += LANES)
+      added += AT(scores + s) = exponential(AT(scores + s) - top);
+    for (int lane = 0; lane < LANES; lane++)
+      totals[lane % heads] += added[lane];
+
+    for (long i = 0; i < size; i += STRIP) {
+      vector sums[TOGETHER][2] = {0};
+      for (long k = 0; k < count; k++) {
+        fetch(values + ahead + first * size + i * count + k * STRIP, STRIP);
+#pragma GCC unroll 8
+        for (int s = 0; s < 2 * heads; s++)
+          sums[s / 2][s % 2] +=
+              scores[k * heads + s / 2] * AT(values + (first + k) * size + i + s % 2 * LANES);
+      }
+#pragma GCC unroll 8
+      for (int s = 0; s < 2 * heads; s++)
+        if (s / 2 < num_heads) {
+          float *own = out + s / 2 * size + i + s % 2 * LANES;
+          AT(own) = AT(own) * kept[s / 2] + sums[s / 2][s % 2];
         }
-      for (int v = 0; v < SPAN_VECTORS; v++)
-        AT(out + i + v * LANES) = AT(out + i + v * LANES) * kept + even[v] + odd[v];
     }
   }
-  for (long i = 0; i < size; i += LANES)
-    AT(out + i) /= total;
+  for (int h = 0; h < min(heads, num_heads); h++)
+    for (long i = 0; i < size; i += LANES)
+      AT(out + h * size + i) /= totals[h];
 }
 
 // Replies that began on one step. They are [lines, key heads, width, reply capacity, size], and
@@ -140,9 +173,18 @@ static void decode_cohort(const float *queries, const float *keys, const float *
         long seat = seat_of_row[row];
         long reply = (seat / width * key_heads + key_head) * width + seat % width;
         long at = reply * cohort.reply_capacity * size, first = row * heads + key_head * group;
-        for (long own = first; own < first + group; own++)
-          attend_reply(queries + own * size, cohort.reply_keys + at, cohort.reply_values + at,
-                       cohort.reply_length, size, scale, out + own * size, progress + 2 * own);
+        long to_next = key_head + 1 < key_heads ? width : 1 - key_head * width;
+        long ahead = to_next * cohort.reply_capacity * size;
+        const float *own_keys = cohort.reply_keys + at, *own_values = cohort.reply_values + at;
+        for (long own = first; own < first + group; own += TOGETHER) {
+          long left = first + group - own;
+          if (left == 1)
+            attend_reply(queries + own * size, own_keys, own_values, cohort.reply_length, size,
+                         scale, out + own * size, progress + 2 * own, ahead, left, 1);
+          else
+            attend_reply(queries + own * size, own_keys, own_values, cohort.reply_length, size,
+                         scale, out + own * size, progress + 2 * own, ahead, left, TOGETHER);
+        }
       }
   }
 }

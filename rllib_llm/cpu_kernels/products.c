@@ -46,8 +46,8 @@ static void pack(const float *rows, float *panel, long rows_left, long inputs) {
 }
 
 // The sums are local to it, or gcc would not keep them all in registers.
-INLINE void accumulate(vector totals[2][8], const float *panel, const float *weight,
-                       long outputs_left, long inputs, int vectors) {
+INLINE void accumulate_vectors(vector totals[2][8], const float *panel, const float *weight,
+                               long outputs_left, long inputs, int vectors) {
   const float *lines[LINES], *next_tile = weight + LINES * inputs;
   for (int o = 0; o < LINES; o++)
     lines[o] = weight + min(o, outputs_left - 1) * inputs;
@@ -67,35 +67,45 @@ INLINE void accumulate(vector totals[2][8], const float *panel, const float *wei
       totals[v][o] += sums[v][o];
 }
 
+static __attribute__((noinline)) void accumulate(vector totals[2][8], const float *panel,
+                                                 const float *weight, long outputs_left,
+                                                 long inputs, long num_rows) {
+  if (num_rows > LANES)
+    accumulate_vectors(totals, panel, weight, outputs_left, inputs, 2);
+  else
+    accumulate_vectors(totals, panel, weight, outputs_left, inputs, 1);
+}
+
 // An adapter's first product stays a panel, which the layer's tiles go on to as further inputs.
 INLINE void low_rank_tile(const Projection *layer, const float *panel, float *low, long first,
-                          long inputs, int vectors) {
+                          long num_rows, long inputs) {
   vector sums[2][8] = {0};
-  accumulate(sums, panel, layer->down + first * inputs, layer->rank - first, inputs, vectors);
-  for (int o = 0; o < LINES; o++)
-    for (int v = 0; v < vectors && first + o < layer->rank; v++)
+  accumulate(sums, panel, layer->down + first * inputs, layer->rank - first, inputs, num_rows);
+  for (int o = 0; o < min(LINES, layer->rank - first); o++)
+    for (int v = 0; v < 2; v++)
       AT(low + (first + o) * PANEL_ROWS + v * LANES) = sums[v][o] * layer->scale;
 }
 
 INLINE void tile(const Projection *layer, const float *panel, const float *low, float *out,
-                 long first, long num_rows, long inputs, int vectors) {
+                 long first, long num_rows, long inputs) {
   long outputs = layer->outputs, left = outputs - first;
-  vector sums[2][8] = {0};
-  accumulate(sums, panel, layer->weight + first * inputs, left, inputs, vectors);
+  vector sums[2][8];
+#pragma GCC unroll 8
+  for (int o = 0; o < 8; o++)
+    sums[0][o] = sums[1][o] = every_lane(layer->bias ? layer->bias[first + min(o, left - 1)] : 0);
+  accumulate(sums, panel, layer->weight + first * inputs, left, inputs, num_rows);
   if (layer->rank)
-    accumulate(sums, low, layer->up + first * layer->rank, left, layer->rank, vectors);
+    accumulate(sums, low, layer->up + first * layer->rank, left, layer->rank, num_rows);
 
-  vector by_row[2][8] = {0};
-  for (int v = 0; v < vectors; v++) {
-    for (int o = 0; o < LINES; o++)
-      by_row[v][o] = layer->bias ? sums[v][o] + layer->bias[first + min(o, left - 1)] : sums[v][o];
-    interleave(by_row[v], 8);
-  }
-  for (long row = 0; row < num_rows; row++)
+  interleave(sums[0], 8);
+  interleave(sums[1], 8);
+  for (long row = 0; row < num_rows; row++) {
+    const float *line = (const float *)sums + 8 * row;
     if (left >= LINES)
-      __builtin_memcpy(out + row * outputs + first, (float *)by_row + 8 * row, LINES * sizeof(float));
+      __builtin_memcpy(out + row * outputs + first, line, LINES * sizeof(float));
     else
-      __builtin_memcpy(out + row * outputs + first, (float *)by_row + 8 * row, left * sizeof(float));
+      __builtin_memcpy(out + row * outputs + first, line, left * sizeof(float));
+  }
 }
 
 // Applies `count` layers to the same rows, and leaves their results one after another in `out`.
@@ -125,13 +135,9 @@ void project(const float *rows, const Projection *layers, float *out, float *pan
     for (long l = 0; l < count; l++) {
 #pragma omp for collapse(2) nowait
       for (long row = 0; row < num_rows; row += PANEL_ROWS)
-        for (long o = 0; o < layers[l].rank; o += LINES) {
-          float *low = lows[l] + row * layers[l].rank;
-          if (num_rows - row > LANES)
-            low_rank_tile(layers + l, panels + row * inputs, low, o, inputs, 2);
-          else
-            low_rank_tile(layers + l, panels + row * inputs, low, o, inputs, 1);
-        }
+        for (long o = 0; o < layers[l].rank; o += LINES)
+          low_rank_tile(layers + l, panels + row * inputs, lows[l] + row * layers[l].rank, o,
+                        num_rows - row, inputs);
     }
     if (lows[count] > lows[0]) {
 #pragma omp barrier
@@ -141,15 +147,9 @@ void project(const float *rows, const Projection *layers, float *out, float *pan
       for (long l = 0; l < count; l++) {
 #pragma omp for nowait schedule(guided, 2)
         for (long o = 0; o < layers[l].outputs; o += LINES)
-          for (long row = start; row < min(start + block, num_rows); row += PANEL_ROWS) {
-            const float *panel = panels + row * inputs, *low = lows[l] + row * layers[l].rank;
-            float *lines = outs[l] + row * layers[l].outputs;
-            long left = min(num_rows - row, PANEL_ROWS);
-            if (left > LANES)
-              tile(layers + l, panel, low, lines, o, left, inputs, 2);
-            else
-              tile(layers + l, panel, low, lines, o, left, inputs, 1);
-          }
+          for (long row = start; row < min(start + block, num_rows); row += PANEL_ROWS)
+            tile(layers + l, panels + row * inputs, lows[l] + row * layers[l].rank,
+                 outs[l] + row * layers[l].outputs, o, min(num_rows - row, PANEL_ROWS), inputs);
       }
   }
 }

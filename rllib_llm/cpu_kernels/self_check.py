@@ -96,8 +96,9 @@ def _tree_attention(kernels: Kernels, random: Random) -> Results:
 
 
 def _decoding(kernels: Kernels, random: Random) -> Results:
-    # Two lines of two seats each decode the 19th token of their replies.
-    query, new = random(4, 4, 32), random(2, 2, 4, 32)
+    # Two lines of two seats each decode the 19th token of their replies. Of the five heads
+    # that share their keys, four are computed together and one alone.
+    query, new = random(10, 4, 32), random(2, 2, 4, 32)
     contexts, replies = random(2, 2, 2, 72, 32), random(2, 2, 2, 2, 24, 32)
     rows, lengths = torch.arange(4), torch.tensor([70, 3])
     cohort = _fp32([*contexts]), _fp32([*replies]), (rows, rows, lengths), 19
@@ -105,7 +106,7 @@ def _decoding(kernels: Kernels, random: Random) -> Results:
     for row in range(4):
         line, seat = divmod(row, 2)
         earlier = contexts[:, line, :, : lengths[line]], replies[:, line, :, seat, :18]
-        key, value = torch.cat([*earlier, new[:, :, row, None]], 2).repeat_interleave(2, 1)
+        key, value = torch.cat([*earlier, new[:, :, row, None]], 2).repeat_interleave(5, 1)
         expected = scaled_dot_product_attention(query[:, row, None], key, value, scale=0.2)
         yield found[:, row, None], expected
 

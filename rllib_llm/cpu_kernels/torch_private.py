@@ -1,5 +1,7 @@
 """Every use of a private part of torch. Each has a public way round it, for when it is gone."""
 
+import itertools
+import operator
 import platform
 
 import torch
@@ -12,6 +14,8 @@ HAS_ONEDNN = (
 )
 GROUPED_PRODUCT = getattr(torch, "_grouped_mm", None)
 """What `torch.nn.functional.grouped_mm` calls, and so what a function mode sees of it."""
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_of = operator.attrgetter(*_HOOKS)
 
 
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
@@ -21,6 +25,8 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def has_hooks(*modules: torch.nn.Module) -> bool:
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    on_all = any(getattr(torch.nn.modules.module, f"_global{kind}", True) for kind in kinds)
-    return on_all or any(getattr(module, kind, True) for module in modules for kind in kinds)
+    on_all = any(getattr(torch.nn.modules.module, f"_global{kind}", True) for kind in _HOOKS)
+    try:
+        return on_all or any(itertools.chain.from_iterable(map(_hooks_of, modules)))
+    except AttributeError:
+        return True

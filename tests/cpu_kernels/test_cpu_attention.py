@@ -103,3 +103,20 @@ def test_decoding_takes_only_what_c_can_read_safely():
     assert decoding_step(dtype=torch.bfloat16) is None
     with pytest.raises(ValueError, match="contiguous"):
         decoding_step(strided=True)
+
+
+@pytest.mark.parametrize("group", [1, 2, 3, 4, 9])
+def test_decoding_for_any_number_of_heads_that_share_their_keys(group, each_vector_width):
+    torch.manual_seed(0)
+    seats, context_length = torch.arange(2), torch.tensor([67])
+    for length in (1, 6, 256, 259):
+        query, new = 3 * torch.randn(2 * group, 2, 64), torch.randn(2, 2, 2, 64)
+        contexts, replies = torch.randn(2, 1, 2, 72, 64), torch.randn(2, 1, 2, 2, length, 64)
+        cohort = contexts, replies, (seats, seats, context_length), length
+        found = CpuKernels().decode([query, *new], [cohort], AttentionOptions(0.1, None, None))
+        torch.testing.assert_close(replies[:, 0, :, :, -1], new)
+        for seat in seats:
+            held = torch.cat([contexts[:, 0, :, :67], replies[:, 0, :, seat]], 2).double()
+            key, value = held.repeat_interleave(group, 1)
+            expected = (0.1 * query[:, seat, None].double() @ key.mT).softmax(-1) @ value
+            torch.testing.assert_close(found[:, seat, None], expected.float())
