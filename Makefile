@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-TESTS := grpo dapo ppo lora multi_turn agent pictures scale impala vllm
+TESTS := grpo dapo ppo lora multi_turn agent pictures scale streaming impala vllm
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 LOCAL := $(BIN)/python tools/local_ray.py
 # uv installs in seconds what takes pip minutes, but does not read pip's settings.
