@@ -116,6 +116,8 @@ class TextEnvRunner(EnvRunner):
 
     def start_over(self, config: Any) -> None:
         """For a new trial. Seeded as RLlib seeds a new runner, for envs that draw at random."""
+        if self.resolved.streaming:
+            self.stream.end()
         self.config, self.resolved = config.copy(copy_frozen=False), config.resolved
         unpack_code(config.user_code)
         update_global_seed_if_necessary("torch", config.seed + (self.worker_index or 0))
