@@ -93,7 +93,8 @@ def test_a_slow_group_goes_on_with_newer_weights_and_is_waited_for(start, tmp_pa
     """The ninth prompt is the first to be held back until the second update."""
     results = train(start(**held_up_by(tmp_path / "gate", opened_by="task 7")), 3)
     assert results[2]["rollout/staleness/max"] == 2
-    assert 0 in batches_in(tmp_path)[2]
+    slow = [row for row in rollouts_in(tmp_path) if row["row_index"] == 0]
+    assert [(row["iteration"], row["weight_versions"]) for row in slow] == [(3, [0, 2])] * 2
 
 
 @pytest.mark.parametrize("streaming", [True, False])
