@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,7 @@ def run(*command: object) -> Run:
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+                peak = max(peak, sum(map(_most_resident, family)))
             time.sleep(0.2)
         output.seek(0)
         errors.seek(0)
@@ -41,6 +42,14 @@ def run(*command: object) -> Run:
             print(errors.read()[-3000:], file=sys.stderr)
             raise subprocess.CalledProcessError(process.returncode, process.args)
         return Run([json.loads(line) for line in output if line.startswith('{"')], peak / 2**30)
+
+
+def _most_resident(process: psutil.Process) -> int:
+    """Linux's own record, where there is one: sampling would miss a brief peak."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            return int(found[1]) * 1024
+    return process.memory_info().rss
 
 
 def run_named(benchmarks: Sequence[Callable[..., None]], child: Callable[..., None]) -> None:

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from workloads import GENERATIONS, LEARNING_RATE, MODEL, WORKLOADS, never_ties
+from workloads import GENERATIONS, LEARNING_RATE, MODEL, WORKLOADS, never_ties, sizes_of
 
 from rllib_llm import GRPOConfig
 
@@ -13,7 +13,7 @@ def main(name: str, rows_file: str, iterations: str, settings: str = "{}") -> No
     workload = WORKLOADS[name]
     config = (
         GRPOConfig()
-        .policy(MODEL, precision="fp32")
+        .policy(MODEL, precision="fp32", lora_rank=workload.lora_rank)
         .task(dataset=rows_file, reward=never_ties)
         .generation(max_response_tokens=workload.max_response_tokens)
         .training(
@@ -24,10 +24,11 @@ def main(name: str, rows_file: str, iterations: str, settings: str = "{}") -> No
         .update_from_dict(json.loads(settings))
     )
     algorithm = config.build_algo()
+    sizes = sizes_of(algorithm.env_runner.module.policy)
     for _ in range(int(iterations)):
         start = time.perf_counter()
         result = algorithm.train()
-        episodes = workload.prompts_per_iteration * GENERATIONS
+        episodes = config.num_unique_prompts_per_iter * GENERATIONS
         line = {
             "seconds": time.perf_counter() - start,
             "generation_s": result["timing_s/gen"],
@@ -36,7 +37,7 @@ def main(name: str, rows_file: str, iterations: str, settings: str = "{}") -> No
             "distinct": result["perf/total_num_tokens"] * (1 - result["perf/tree_saved_ratio"]),
             "outside_s": time.perf_counter() - start - result["perf/time_per_step"],
         }
-        print(json.dumps(line), flush=True)
+        print(json.dumps(line | sizes), flush=True)
     algorithm.stop()
 
 

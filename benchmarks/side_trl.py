@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GENERATIONS, LEARNING_RATE, MODEL, WORKLOADS, never_ties
+from workloads import GENERATIONS, LEARNING_RATE, MODEL, WORKLOADS, never_ties, sizes_of
 
 
 def trl_config(prompts: int, micro_batch: int, **settings: Any) -> GRPOConfig:
@@ -44,7 +45,7 @@ class Clock(TrainerCallback):
         self.generated_at, self.generated = time.perf_counter(), sum(map(len, completion_ids))
         return never_ties(completions)
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *args: Any, model: Any, **kwargs: Any) -> None:
         now = time.perf_counter()
         line = {
             "seconds": now - self.start,
@@ -52,20 +53,28 @@ class Clock(TrainerCallback):
             "update_s": now - self.generated_at,
             "generated": self.generated,
         }
-        print(json.dumps(line), flush=True)
+        print(json.dumps(line | sizes_of(model)), flush=True)
 
 
 def main(name: str, rows_file: str, iterations: str, settings: str = "{}") -> None:
     workload, clock = WORKLOADS[name], Clock()
-    config = trl_config(
-        learning_rate=LEARNING_RATE,
-        max_completion_length=workload.max_response_tokens,
-        max_steps=int(iterations),
-        **{"prompts": workload.prompts_per_iteration} | json.loads(settings),
-    )
+    given = {
+        "prompts": workload.prompts_per_iteration,
+        "max_completion_length": workload.max_response_tokens,
+    } | json.loads(settings)
+    model, adapter = given.pop("model_id", MODEL), None
+    if rank := workload.lora_rank:
+        adapter = LoraConfig(
+            task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
     rows = [json.loads(line) for line in Path(rows_file).read_text().splitlines()]
     trainer = GRPOTrainer(
-        MODEL, [clock.reward], config, train_dataset=Dataset.from_list(rows), callbacks=[clock]
+        model,
+        [clock.reward],
+        trl_config(learning_rate=LEARNING_RATE, max_steps=int(iterations), **given),
+        train_dataset=Dataset.from_list(rows),
+        callbacks=[clock],
+        peft_config=adapter,
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()

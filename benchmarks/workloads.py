@@ -5,6 +5,7 @@ import random
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GENERATIONS = 8
@@ -18,17 +19,21 @@ class Workload:
     max_response_tokens: int
     trl_micro_batch: int
     """In sequences: the fastest that `versus_trl.py --tune-trl` found."""
+    lora_rank: int = 0
+    """Of an adapter on every linear layer but the head, with twice the rank as its alpha."""
 
 
 WORKLOADS = {
     "short": Workload(8, 16, 4),
     "fewshot": Workload(2, 64, 1),
     "long": Workload(4, 192, 2),
+    "lora": Workload(8, 16, 4, lora_rank=16),
 }
+WITHOUT_GSM8K = ("short", "lora")
 
 
 def rows_of(name: str, gsm8k: Path | None) -> list[dict[str, object]]:
-    if name == "short":
+    if name in WITHOUT_GSM8K:
         rng = random.Random(0)
         questions = [
             f"What is {rng.randint(10, 99)} plus {rng.randint(10, 99)}?" for _ in range(ROWS)
@@ -42,6 +47,14 @@ def rows_of(name: str, gsm8k: Path | None) -> list[dict[str, object]]:
         form = template if name == "fewshot" else "{}"
         questions = [form.format(row["question"]) for row in solved[4:]]
     return [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+
+
+def sizes_of(model: Any) -> dict[str, int]:
+    weights = list(model.parameters())
+    return {
+        "parameters": sum(weight.numel() for weight in weights),
+        "trained": sum(weight.numel() for weight in weights if weight.requires_grad),
+    }
 
 
 def never_ties(completions: list[object], **_: object) -> list[float]:
