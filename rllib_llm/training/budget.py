@@ -21,7 +21,7 @@ from rllib_llm.training.parallel import ParallelLayout
 from rllib_llm.training.passes import TrunkCosts
 
 # Tokens beside the longest sequence, beyond which a micro-batch is no faster.
-CPU_ROOM, GPU_ROOM = 192, 32_768
+CPU_ROOM, GPU_ROOM = 256, 32_768
 # A pass of any length takes as long as this many tokens: to read the weights, or launch kernels.
 CPU_PASS_TOKENS, GPU_PASS_TOKENS = 64, 1024
 # Activations get this share of what the rest leaves. It allows for fragments and for the estimate.
@@ -47,6 +47,13 @@ def activation_bytes(config: Any, spec: ModelSpec) -> int:
     per_layer = 4 * 4 * hidden + item * (6 * hidden + 4 * inner)
     kept = 4 * hidden * layers + per_layer if spec.activation_checkpointing else layers * per_layer
     return int(kept)
+
+
+def tokens_that_fit(room: float, gpu_bytes: int, config: Any, spec: ModelSpec) -> float:
+    """Each has activations, and logits with a gradient. Those take a share of the GPU at most."""
+    per_token = activation_bytes(config, spec)
+    logits = 2 * _item_bytes(spec) * int(config.get_text_config().vocab_size)
+    return max(room / (per_token + logits), (room - FUSED_MEMORY_SHARE * gpu_bytes) / per_token)
 
 
 def default_budget(longest: int, gpu_tokens: float | None, keeps_trunks: bool = True) -> int:
@@ -79,8 +86,9 @@ class TokenBudget:
     """The default budget of one learner's policy, and what trunks take from any budget."""
 
     def __init__(self, policy: Policy, layout: ParallelLayout, share: DeviceShare):
-        self._share, spec = share, policy.spec
-        self._per_token = activation_bytes(policy.model.config, spec)
+        config, spec = policy.model.config, policy.spec
+        self._config, self._spec, self._share = config, spec, share
+        per_token = activation_bytes(config, spec)
         gradients = sum(map(_own_bytes, policy.trainable_weights().values()))
         has_buckets = layout.world_size > 1 and not layout.is_sharded
         self._lasting = weight_bytes(policy) + (2 + has_buckets) * gradients
@@ -90,11 +98,11 @@ class TokenBudget:
         copies = 2 * size if keeps_copies and spec.precision == "bf16" else 0
         self._passing = gradients + copies
         # A trunk's keys and values get a gradient in fp32, and a copy in each pass.
-        keys = sum(2 * s.key_heads * s.head_size for s in attention_shapes(policy.model.config))
+        keys = sum(2 * s.key_heads * s.head_size for s in attention_shapes(config))
         self.trunk_costs = TrunkCosts(
             time=GPU_PASS_TOKENS if policy.device.type == "cuda" else CPU_PASS_TOKENS,
-            memory=copies / self._per_token,
-            memory_per_token=keys * (4 + _item_bytes(spec)) / self._per_token,
+            memory=copies / per_token,
+            memory_per_token=keys * (4 + _item_bytes(spec)) / per_token,
         )
 
     def default(self, model: Policy, longest: int, backward: bool) -> int:
@@ -102,17 +110,19 @@ class TokenBudget:
         if (device := model.device).type != "cuda":
             return default_budget(longest, None, model.keeps_trunks)
         free, total = torch.cuda.mem_get_info(device)
-        passing = self._passing + FUSED_MEMORY_SHARE * total
-        left = self._share.fraction * total - self._share.frozen_bytes - self._lasting - passing
+        left = self._share.fraction * total - self._share.frozen_bytes - self._lasting
         # What a recurrent layer keeps depends on its kernels, so hybrids get the cautious budget.
         is_known = model.keeps_trunks and not model.mixers
-        budget = default_budget(longest, left / self._per_token, is_known)
+        budget = default_budget(longest, self._tokens_in(left, total), is_known)
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        while backward and budget > longest and passing + budget * self._per_token > free:
+        while backward and budget > longest and budget > self._tokens_in(free, total):
             budget = max(budget // 2, longest)
             if _CROWDED not in SLOWDOWNS:
                 note_slowdown(_CROWDED)
         return budget
+
+    def _tokens_in(self, room: float, gpu_bytes: int) -> float:
+        return tokens_that_fit(room - self._passing, gpu_bytes, self._config, self._spec)
 
 
 def _item_bytes(spec: ModelSpec) -> int:

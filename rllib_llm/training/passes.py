@@ -1,5 +1,6 @@
 """Cuts a learner's sequences into micro-batches, and the trunks that several of them continue."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -79,18 +80,25 @@ class _Planner:
             yield from [Pass([self._order[place] for place in members], parent)] * 2
 
     def _packed(self, subtrees: list[range], budget: float) -> list[list[int]]:
-        batches: list[list[int]] = []
-        size = 0
-        for subtree in subtrees:
-            own = self._size_of(subtree)
-            if batches:
-                size += own - self._shared[batches[-1][-1] + 1 : subtree.start + 1].min()
-            if batches and size <= budget:
-                batches[-1] += subtree
-            else:
-                batches.append([*subtree])
-                size = own
-        return batches
+        """The fewest micro-batches that the budget allows, with the largest as small as can be."""
+        sizes = [self._size_of(subtree) for subtree in subtrees]
+        pairs = itertools.pairwise(subtrees)
+        overlaps = [0, *(int(self._shared[a.stop : b.start + 1].min()) for a, b in pairs)]
+
+        def within(limit: float) -> list[list[int]]:
+            batches: list[list[int]] = []
+            size = 0
+            for subtree, own, overlap in zip(subtrees, sizes, overlaps, strict=False):
+                size += own - overlap
+                if batches and size <= limit:
+                    batches[-1] += subtree
+                else:
+                    batches.append([*subtree])
+                    size = own
+            return batches
+
+        fewest, limits = len(within(budget)), range(max(int(budget), 0))
+        return within(bisect.bisect(limits, False, key=lambda n: len(within(n)) <= fewest))
 
     def _forks_of(self, subtree: range) -> Ids:
         return self._shared[subtree.start + 1 : subtree.stop]

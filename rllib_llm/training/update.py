@@ -7,24 +7,19 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_llm.modeling.packing import PackedBatch, input_ids_of, prefix_of, split_by_budget
+from rllib_llm.modeling.packing import PackedBatch, input_ids_of, split_by_budget
 from rllib_llm.modeling.policy import Policy, TokenOutputs
-from rllib_llm.modeling.trunk import Graft, Trunk
 from rllib_llm.training.budget import DeviceShare, TokenBudget
 from rllib_llm.training.flops import FlopCounter
 from rllib_llm.training.objective import Objective
 from rllib_llm.training.optimizer import Gradients, Optimizer, StepSettings
+from rllib_llm.training.packer import Packer
 from rllib_llm.training.parallel import ParallelLayout
 from rllib_llm.training.passes import BACKWARD, Pass, directions_of, schedule_passes
 from rllib_llm.training.samples import Sample, gather, micro_batch, scatter
-from rllib_llm.trajectory import TokenSequence
-
-# A learner with nothing to compute runs this, because the others wait for it in collectives.
-_FILLER = TokenSequence(np.zeros(2, np.int64), np.array([False, True]), np.zeros(1, np.float32))
 
 
 @dataclass
@@ -123,30 +118,33 @@ class Updater:
         schedule = self._schedule(self._policy, samples, budget, backward=True)
         sums: dict[str, Tensor] = {}
         first_logprobs = []
+
+        def loss_of(batch: PackedBatch, part: list[Sample]) -> Tensor:
+            outputs = self._hooks.forward(batch, objective.temperature)
+            if batch.graft or part:  # A filler does not count as work.
+                flops = self._flops.count(batch, backward=True)
+                report.add(flops=flops, packed_tokens=batch.num_tokens)
+            if not part:
+                return _zero_loss(outputs)
+            loss, part_sums = self._loss(objective, outputs, part)
+            for name, value in part_sums.items():
+                sums[name] = sums.get(name, 0) + value
+            if "old_logprobs" not in part[0].per_token:
+                first_logprobs.append((part, outputs.logprobs.detach()))
+            report.add(unpacked_tokens=sum(len(input_ids_of(s.sequence)) for s in part))
+            return self._layout.summed(loss)
+
+        # Only this holds a loss, whose graph would keep a finished trunk's leaves alive.
         losses: dict[Pass, Tensor] = {}
         count = len(schedule)
-        with closing(_Packer(self._policy, samples)) as packer:
+        with closing(Packer(self._policy, samples)) as packer:
             for number, each in enumerate(schedule):
                 with self._hooks.no_sync() if number + 2 < count else nullcontext():
                     if each in losses:
                         packer.finish(each, losses.pop(each))
                         continue
                     self.on_progress((step * count + number) // 2, len(request.steps) * count // 2)
-                    batch, part = packer.pack(each)
-                    outputs = self._hooks.forward(batch, objective.temperature)
-                if each.members:
-                    flops = self._flops.count(batch, backward=True)
-                    report.add(flops=flops, packed_tokens=batch.num_tokens)
-                if not part:
-                    losses[each] = _zero_loss(outputs)
-                    continue
-                loss, part_sums = self._loss(objective, outputs, part)
-                losses[each] = self._layout.summed(loss)
-                for name, value in part_sums.items():
-                    sums[name] = sums.get(name, 0) + value
-                if "old_logprobs" not in part[0].per_token:
-                    first_logprobs.append((part, outputs.logprobs.detach()))
-                report.add(unpacked_tokens=sum(len(input_ids_of(s.sequence)) for s in part))
+                    losses[each] = loss_of(*packer.pack(each))
         # Read only now, so that the device is never waited for between micro-batches.
         for part, logprobs in first_logprobs:
             scatter(part, "old_logprobs", logprobs)
@@ -164,7 +162,7 @@ class Updater:
     ) -> UpdateReport:
         """Stores `model`'s log-probs under `name`, and the policy's values."""
         report = UpdateReport()
-        scored, packer = [], _Packer(model, samples)
+        scored, packer = [], Packer(model, samples)
         schedule = self._schedule(model, samples, budget, backward=False)
         for each, direction in zip(schedule, directions_of(schedule), strict=True):
             if direction == BACKWARD:
@@ -227,37 +225,6 @@ class Updater:
             parts = split_by_budget(inputs, budget, model.uses_tree)
             schedule = [each for part in parts for each in [Pass(part)] * 2]
         return self._layout.with_fillers(schedule, backward, model.device)
-
-
-class _Packer:
-    """Makes the model's inputs for the passes of a schedule, and holds their trunks meanwhile."""
-
-    def __init__(self, model: Policy, samples: Sequence[Sample]):
-        self._model, self._samples = model, samples
-        self._trunks: dict[Pass, Trunk] = {}
-
-    def pack(self, each: Pass) -> tuple[PackedBatch, list[Sample]]:
-        """With the samples that it scores, of which a trunk and a filler have none."""
-        part = [self._samples[index] for index in each.members]
-        parent = self._trunks[each.parent] if each.parent else None
-        if each.stop:
-            trunk = self._trunks[each] = Trunk(each.stop, parent)
-            prefix = prefix_of(part[0].sequence, each.stop)
-            return self._model.pack([prefix], Graft(parent, becomes=trunk)), []
-        sequences = [sample.sequence for sample in part] or [_FILLER]
-        return self._model.pack(sequences, Graft(parent) if parent else None), part
-
-    def finish(self, each: Pass, loss: Tensor | None = None) -> None:
-        """With a loss, this is the backward pass."""
-        trunk = self._trunks.get(each)
-        if loss is not None:
-            trunk.backward(loss) if trunk else loss.backward()
-        if trunk:
-            self._trunks.pop(each).release()
-
-    def close(self) -> None:
-        for trunk in self._trunks.values():
-            trunk.release()
 
 
 def _zero_loss(outputs: TokenOutputs) -> Tensor:

@@ -109,14 +109,14 @@ def test_the_default_budget_follows_free_memory_only_in_need(deep_model):
     )
     usual = budget.default(policy, 1000, backward=True)
     assert (
-        TokenBudget(policy, ParallelLayout(), DeviceShare(0.1)).default(policy, 1000, True) < usual
+        TokenBudget(policy, ParallelLayout(), DeviceShare(0.05)).default(policy, 1000, True) < usual
     )
     taken = [torch.empty(total // 10, dtype=torch.uint8, device="cuda")]
     assert budget.default(policy, 1000, backward=True) == usual
     left = (
         torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     )
-    taken.append(torch.empty(left - total // 8, dtype=torch.uint8, device="cuda"))
+    taken.append(torch.empty(left - total // 16, dtype=torch.uint8, device="cuda"))
     assert 1000 <= budget.default(policy, 1000, backward=True) < usual
     assert "less free memory" in SLOWDOWNS.pop()
     taken.clear()

@@ -132,7 +132,19 @@ class Reference(nn.Module):
             log_ratio = self._frozen_logprobs(self.initial_model, episodes) - logprobs
             loss = loss + config.kl_coeff * (log_ratio.exp() - log_ratio - 1)
         # On policy the ratio is 1, so the clipped loss has the gradient of REINFORCE.
-        return loss - advantages.detach() * logprobs
+        policy_loss = -advantages.detach() * logprobs
+        if config.importance_cap:
+            policy_loss = policy_loss * self.importance(episodes)[0]
+        is_kept = self.importance(episodes)[1] if config.importance_mask else 1
+        return is_kept * (loss + policy_loss)
+
+    def importance(self, episodes):
+        """Each token's ratio of learner to sampler after the cap and the mask, and the mask."""
+        sampler = torch.tensor([logprob for each in episodes for logprob in each["logprobs"]])
+        ratios = (self._frozen_logprobs(self.model, episodes) - sampler).exp()
+        low, high = self.config.importance_mask or (0, torch.inf)
+        is_kept = (low <= ratios) & (ratios <= high)
+        return is_kept * ratios.clamp(max=self.config.importance_cap or torch.inf), is_kept
 
     def _frozen_logprobs(self, model, episodes):
         return torch.cat([logprobs_of(model, each, self.config.temperature) for each in episodes])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from tests.agents import plain
 from tests.architectures import ALL, ON_THE_TREE, RESIZED
 from tests.families import FAMILIES
-from tests.parity.task import reward_function
+from tests.parity.task import Misreports, reward_function
 from tests.tiny import ALPHABET
 
 
@@ -87,6 +87,10 @@ ROWS = {
     "teacher": Row("phi3", TEACHER),
     "adapter with dropout": Row("qwen3", KL, adapter=DROPPING_ADAPTER),
     "entropy bonus": Row("granite", {"entropy_coeff": 0.5}),
+    "importance mask and cap": Row(
+        settings=KL
+        | {"env_runner_cls": Misreports, "importance_mask": [0.7, 1.5], "importance_cap": 1.2}
+    ),
     "two turns": Row("mistral", {"env_config": {"turns": 2}, "stop_strings": [*ALPHABET, ">"]}),
     "reward function": Row(settings={"env": None, "reward": reward_function}),
     **{

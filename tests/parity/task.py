@@ -1,5 +1,6 @@
 """The task of every row. It is an env, because a grading process takes a second to start."""
 
+from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.envs import TextEnv
 from tests.agents.plain import score_of
 
@@ -9,6 +10,20 @@ PROMPTS = ["task: one", "task: another"]
 
 def reward_function(completions, **_):
     return [score_of(completion) for completion in completions]
+
+
+def error_at(token_ids):
+    return 0.25 * (token_ids % 5 - 2)
+
+
+class Misreports(TextEnvRunner):
+    """Its log-probs are off by `error_at` each token, so importance ratios are not all 1."""
+
+    def sample(self, request):
+        groups = super().sample(request)
+        for each in (s for group in groups for e in group.episodes for s in e.sequences):
+            each.logprobs[:] += error_at(each.token_ids[each.loss_mask])
+        return groups
 
 
 class ScoresLastReply(TextEnv):

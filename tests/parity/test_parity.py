@@ -24,8 +24,8 @@ from tests.algorithms.helpers import tensors_of
 from tests.architectures import save_architecture
 from tests.families import IMAGE, family_folder, save_family
 from tests.parity import reference
-from tests.parity.rows import ROWS
-from tests.parity.task import PROMPTS, ScoresLastReply, score_of
+from tests.parity.rows import ROWS, TRUNKS
+from tests.parity.task import PROMPTS, Misreports, ScoresLastReply, error_at, score_of
 
 SETTINGS = {
     "env": ScoresLastReply,
@@ -143,9 +143,11 @@ def config_of(row, folder, tmp_path_factory):
     return getattr(rllib_llm, row.algorithm).get_default_config().update_from_dict(settings)
 
 
-def assert_logprobs(model, episodes, temperature):
+def assert_logprobs(run, model, episodes, temperature):
     for episode in episodes:
         expected = reference.logprobs_of(model, episode, temperature)
+        if run.config.env_runner_cls is Misreports:
+            expected += error_at(reference.sampled_tokens(episode))
         assert_close(torch.tensor(episode["logprobs"]), expected, atol=1e-4, rtol=0)
 
 
@@ -158,8 +160,19 @@ def check_sampling(run):
         assert len(iteration.episodes) == 6 * run.row.num_sequences
         turns = {e["episode_id"]: len(e["turn_rewards"]) for e in iteration.episodes}
         assert sum(map(count_replies, iteration.episodes)) == sum(turns.values())
-        assert_logprobs(run.references[number].model, iteration.episodes, SETTINGS["temperature"])
-        assert iteration.result["rollout/logprob_gap"] < 1e-4
+        plain = run.references[number]
+        assert_logprobs(run, plain.model, iteration.episodes, SETTINGS["temperature"])
+        if run.config.env_runner_cls is Misreports:
+            assert_importance_metrics(iteration.result, *plain.importance(iteration.episodes))
+        else:
+            assert iteration.result["rollout/logprob_gap"] < 1e-4
+
+
+def assert_importance_metrics(result, weights, is_kept):
+    masked, effective = 1 - is_kept.float().mean(), weights.mean() ** 2 / weights.square().mean()
+    assert 0 < masked < 1
+    assert result["rollout/importance_masked_ratio"] == pytest.approx(masked.item(), abs=1e-6)
+    assert result["rollout/effective_sample_size"] == pytest.approx(effective.item(), rel=1e-4)
 
 
 def check_update(run):
@@ -186,7 +199,7 @@ def check_evaluation(run):
         greedy = reference.predict(model, episode, temperature=1)[0].argmax(-1)
         assert reference.sampled_tokens(episode).tolist() == greedy.tolist()
         scores.append(score_of(last_reply(episode, tokenizer)))
-    assert_logprobs(model, run.held_out, temperature=1)
+    assert_logprobs(run, model, run.held_out, temperature=1)
     assert run.evaluation["evaluation/score/mean"] == pytest.approx(
         statistics.mean(scores[each - 1 :: each])
     )
@@ -247,6 +260,8 @@ def test_a_run_equals_the_reference(name, tmp_path_factory, request):
     run = Run(row, tmp_path_factory)
     if not row.is_family:
         assert ("prefix tree" in run.iterations[0].result["setup"]) == row.is_on_the_tree
+    if row.settings.items() >= TRUNKS.items():  # Each sequence alone is over the budget.
+        assert all(each.result["perf/tree_saved_ratio"] > 0.4 for each in run.iterations)
     for check in CHECKS:
         check(run)
 

@@ -153,6 +153,20 @@ def test_no_trunk_outlives_its_step(tiny_model, monkeypatch, fails):
     assert kept and not any(tensor() is not None for tensor in kept)
 
 
+def test_a_trunk_is_freed_before_the_next_one_begins(tiny_model):
+    policy, leaves, alive = load_policy(ModelSpec(tiny_model)), [], []
+
+    def watch(_, arguments):
+        if continued := arguments[0].graft.continues:
+            leaves.append(weakref.ref(continued.leaves("features")[0]))
+        else:
+            alive.append(sum(leaf() is not None for leaf in leaves))
+
+    policy.register_forward_pre_hook(watch)
+    one_step(policy, [sequence_of([p] * 9, [r, 4]) for p in (8, 9) for r in (5, 6)], budget=1)
+    assert leaves and alive == [0] * 4
+
+
 @given(SEQUENCES, st.integers(1, 40), st.sampled_from([FREE, TrunkCosts(8, 3, 0.25)]))
 def test_a_schedule_covers_each_sequence_once_within_the_budget(sequences, budget, costs):
     schedule, covered, open_passes = schedule_passes(sequences, budget, costs), [], []
@@ -177,6 +191,11 @@ def test_a_group_that_fits_is_not_split_to_fill_a_micro_batch():
     sequences = [np.array([group] * 100 + [n] * 10) for group in (8, 9) for n in range(4)]
     schedule = schedule_passes(sequences, 250, TrunkCosts(time=64))
     assert [each.members for each in schedule[::2]] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_micro_batches_are_of_even_size():
+    schedule = schedule_passes([np.array([n] * 10) for n in range(10)], 95, FREE)
+    assert [len(each.members) for each in schedule[::2]] == [5, 5]
 
 
 @given(st.lists(SEQUENCES, min_size=2, max_size=4), st.integers(1, 12))
