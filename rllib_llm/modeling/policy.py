@@ -65,7 +65,7 @@ class Policy(nn.Module):
 
         With dropout on, the learner would score a different policy from the one that sampled.
         """
-        return super().train(False)
+        return super().train(False) if any(each.training for each in self.modules()) else self
 
     @property
     def uses_tree(self) -> bool:
@@ -98,8 +98,9 @@ class Policy(nn.Module):
             for layer in (layers if self.spec.precision == "bf16" else ())
             for name, weight in layer.named_parameters(recurse=False)
         ]
+        unchanged = self.kernels.layers_unchanged() if self.kernels else nullcontext()
         try:
-            with torch.no_grad(), self.autocast():
+            with torch.no_grad(), self.autocast(), unchanged:
                 for layer, name, weight in masters:
                     setattr(layer, name, nn.Parameter(weight.bfloat16(), requires_grad=False))
                 yield
