@@ -162,7 +162,7 @@ def test_the_switch_does_not_leak_between_two_algorithms(model, calls):
         assert (allocators != {standard}) == on
         if on:
             assert calls > {
-                "multiply",
+                "gate_gradients",
                 "attend_tree",
                 "tree_gradients",
                 "decode",
