@@ -5,6 +5,7 @@ only sleep, for as long as the costs below say, on a clock that runs faster.
 """
 
 import contextlib
+import gc
 import re
 import sys
 import tempfile
@@ -13,9 +14,10 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
 
+import balancing
 import numpy as np
 import ray
-from balancing import GENERATIONS, PROMPT_TOKENS, SPREADS, simulated
+from balancing import PROMPT_TOKENS, SPREADS, simulated
 
 from rllib_llm import GRPO, GRPOConfig
 
@@ -35,14 +37,15 @@ TOKEN_S = 15.2e9 / FLOPS  # The arithmetic for a token, in decoding and in prefi
 SEATS, CACHED_TOKENS = 256, 900_000  # For each GPU. The cache takes 52 of its 80 GB.
 SYNC_S = 6  # What other frameworks report for new weights of this size.
 
-PROMPTS, RUNNERS, ITERATIONS = 32, 2, 24
-SCALE = 32  # One token here stands for so many.
-GENERATION_S = 2  # The clock is set so that a batch's generation takes this long.
+# The batch is a 32nd of theirs, on as many times fewer GPUs. Its longest reply is so shorter.
+PROMPTS, GENERATIONS, RUNNERS, ITERATIONS = 32, 8, 2, 24
+SCALE = 64  # One token here stands for so many.
+GENERATION_S = 1.6  # The clock is set so that a batch's generation takes this long.
 MODES = {
     "max_staleness: 0": {},
     "overlap, 2": {"max_staleness": 2},
-    "streaming, 1": {"max_staleness": 1, "streaming": True},
     "streaming, 2": {"max_staleness": 2, "streaming": True},
+    "streaming, 4": {"max_staleness": 4, "streaming": True},
     "in turn on all GPUs": {},
 }
 
@@ -105,7 +108,7 @@ class SleepingEngine:
         return [reply.request for reply in finished]
 
     def decode(self):
-        """Takes up to 4 x SCALE decoding steps at once, and returns their seconds."""
+        """Takes up to 2 x SCALE decoding steps at once, and returns their seconds."""
         prefilled, room = 0, CACHED_TOKENS * self.gpus - self.cached()
         while self.waiting and len(self.running) < SEATS * self.gpus and room > prefilled:
             self.running.append(self.waiting.popleft())
@@ -113,7 +116,7 @@ class SleepingEngine:
             prefilled += PROMPT_TOKENS
         sampled = attended = longest = 0
         for reply in self.running:
-            steps = min(4 * SCALE, reply.length - reply.done)
+            steps = min(2 * SCALE, reply.length - reply.done)
             attended += steps * (PROMPT_TOKENS + reply.done + steps / 2)
             sampled, longest = sampled + steps, max(longest, steps)
             reply.done += steps
@@ -179,9 +182,12 @@ def config_for(model, rows, **settings):
 
 def measure(algorithm, engine, seconds_per_token):
     """Tokens a second from the first prompt on, so that a stream pays for filling up."""
-    algorithm.env_runner_group.foreach_env_runner(
-        lambda runner: setattr(runner, "_engine", engine), local_env_runner=False
-    )
+
+    def install(runner):
+        runner._engine = engine
+        gc.freeze()  # On the fast clock, a pass over the libraries' objects takes half a minute.
+
+    algorithm.env_runner_group.foreach_env_runner(install)
     algorithm.trained, algorithm.seconds_slept = [], 0.0
     algorithm.seconds_per_token = seconds_per_token
     algorithm.evaluate()  # This starts the graders.
@@ -201,7 +207,7 @@ def distance(first, second):
 
 def compare(algorithm, model, run):
     lengths = np.array([sample.length - PROMPT_TOKENS for sample in simulated(*SPREADS[run])])
-    lengths = lengths.reshape(-1, GENERATIONS)
+    lengths = lengths.reshape(balancing.PROMPTS, -1)[:, :GENERATIONS]
     gpus = PROMPTS * GENERATIONS / REPLIES_PER_GPU[run] / RUNNERS
     generation_s = generation_seconds(lengths, gpus)
     batch_tokens = (lengths.mean() + PROMPT_TOKENS) * PROMPTS * GENERATIONS
