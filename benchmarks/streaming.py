@@ -17,6 +17,7 @@ from pathlib import Path
 import balancing
 import numpy as np
 import ray
+import torch
 from balancing import PROMPT_TOKENS, SPREADS, simulated
 
 from rllib_llm import GRPO, GRPOConfig
@@ -140,8 +141,9 @@ class SleepingGRPO(GRPO):
         self.trained += lengths
         seconds = self.seconds_per_token * (sum(lengths) + PROMPT_TOKENS * len(lengths))
         self.seconds_slept += seconds
-        time.sleep(seconds)
-        return super().estimate_advantages(groups)
+        until, batch = time.monotonic() + seconds, super().estimate_advantages(groups)
+        time.sleep(max(until - time.monotonic(), 0))
+        return batch
 
 
 def generation_seconds(lengths, gpus):
@@ -188,6 +190,7 @@ def measure(algorithm, engine, seconds_per_token):
         gc.freeze()  # On the fast clock, a pass over the libraries' objects takes half a minute.
 
     algorithm.env_runner_group.foreach_env_runner(install)
+    torch.set_num_threads(1)  # Threads that spin would take the runners' cores.
     algorithm.trained, algorithm.seconds_slept = [], 0.0
     algorithm.seconds_per_token = seconds_per_token
     algorithm.evaluate()  # This starts the graders.

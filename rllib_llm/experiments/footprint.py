@@ -13,7 +13,7 @@ from rllib_llm.modeling.loading import empty_model
 from rllib_llm.modeling.logprobs import CPU_LOGITS_PER_CHUNK, FUSED_MEMORY_SHARE
 from rllib_llm.modeling.lora import add_lora
 from rllib_llm.task.task import Task
-from rllib_llm.training.budget import activation_bytes, default_budget
+from rllib_llm.training.budget import activation_bytes, default_budget, tokens_that_fit
 
 ROWS_MEASURED = 100
 ASSUMED_GPU_BYTES = 80 * 10**9
@@ -83,8 +83,8 @@ def estimate_footprint(config: ResolvedConfig, task: Task) -> Footprint:
 
 def _tokens_in_a_micro_batch(config: ResolvedConfig, task: Task, other_bytes: float) -> int:
     longest, share = _longest_sequence(task), config.num_gpus_per_learner
-    left = (share - FUSED_MEMORY_SHARE) * _gpu_bytes() - other_bytes
-    gpu_tokens = left / activation_bytes(task.source.config, config.model_spec) if share else None
+    left, model = share * _gpu_bytes() - other_bytes, (task.source.config, config.model_spec)
+    gpu_tokens = tokens_that_fit(left, _gpu_bytes(), *model) if share else None
     default = default_budget(longest, gpu_tokens, config.prefix_tree)
     return max(config.max_tokens_per_micro_batch or default, longest)
 
