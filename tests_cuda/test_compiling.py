@@ -12,7 +12,6 @@ from rllib_llm.modeling.flex_attention import FlexTreeAttention
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.prefix_tree import PrefixTree
 from rllib_llm.modeling.source import ModelSpec
-from rllib_llm.modeling.tree_attention import TreeAttention
 from tests.plain import branching_sequences, gradients, plain_outputs, stock_model
 from tests.tiny import save_tiny_model
 from tests_cuda import h100
@@ -45,6 +44,14 @@ def is_near(found, expected, tolerance):
     return (found.float() - expected.float()).norm() < tolerance * expected.float().norm()
 
 
+def assert_agree(found, expected, tensors, options):
+    results = []
+    for attention in (found, expected):
+        output = attention(*tensors, options)
+        results.append([output, *torch.autograd.grad(output.square().sum(), tensors)])
+    assert all(is_near(*pair, 0.02) for pair in zip(*results, strict=True))
+
+
 @each_attention
 def test_tree_attention_compiles_once_for_all_lengths(loaded, dtype, group, size, options):
     torch.manual_seed(0)
@@ -55,11 +62,23 @@ def test_tree_attention_compiles_once_for_all_lengths(loaded, dtype, group, size
                 torch.randn(heads, len(tree), size, dtype=dtype, requires_grad=True)
                 for heads in (2 * group, 2, 2)
             ]
-            results = []
-            for attention in (FlexTreeAttention(tree, CPU).attend, TreeAttention(tree, CPU)):
-                output = attention(*tensors, options)
-                results.append([output, *torch.autograd.grad(output.square().sum(), tensors)])
-            assert all(is_near(*pair, 0.02) for pair in zip(*results, strict=True))
+            flex = FlexTreeAttention(tree, CPU)
+            assert_agree(flex.attend, flex.blockwise, tensors, options)
+    assert ["backward" in name for name in flex_kernels(loaded)] == [False, True]
+
+
+def test_attention_after_a_trunk_compiles_once_for_all_lengths(loaded):
+    dtype, group, size, options = ATTENTIONS["qwen2.5"]
+    torch.manual_seed(0)
+    with h100.compiling_for_it():
+        for shared in (400, 777):
+            tree = PrefixTree.of([np.r_[:shared, [branch] * (shared // 5)] for branch in range(3)])
+            tensors = [
+                torch.randn(heads, length, size, dtype=dtype, requires_grad=True)
+                for heads, length in [(2 * group, len(tree) - shared), *2 * [(2, len(tree))]]
+            ]
+            flex = FlexTreeAttention(tree, CPU, start=shared)
+            assert_agree(flex.attend, flex.blockwise, tensors, options)
     assert ["backward" in name for name in flex_kernels(loaded)] == [False, True]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental import _config as shape_config
 
 # One function serves every model, window and gradient mode in the process, which is more variants
 # than dynamo's default of 8. Past its limit, dynamo runs the function uncompiled.
@@ -16,8 +17,12 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     inner = torch.compile(function, dynamic=True, **options)
 
     def call(*arguments: Any, **named: Any) -> Any:
-        # Floats such as a norm's epsilon never change, so they are better taken as constants.
-        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, specialize_float=True):
+        with (
+            # Floats such as a norm's epsilon never change, so they are better taken as constants.
+            torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, specialize_float=True),
+            # Sizes that are equal by chance, such as tiles and heads, must not be tied together.
+            shape_config.patch(use_duck_shape=False),
+        ):
             return inner(*arguments, **named)
 
     return call
