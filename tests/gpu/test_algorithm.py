@@ -47,3 +47,9 @@ def test_a_run_learns_resumes_and_exports(name, tiny_model, tmp_path):
     assert "cuda, bf16" in results[0]["setup"] and results[0]["perf/max_memory_allocated_gb"] > 0
     assert all(result["rollout/logprob_gap"] < 0.03 for result in results)
     assert has_learned(results)
+
+
+def test_streaming_learns(tiny_model):
+    settings = ACTORS | {"streaming": True, "max_staleness": 2, "importance_mask": [0.5, 5]}
+    with running(tiny_model, engine="torch", **settings) as algorithm:
+        assert has_learned(train(algorithm, 25))

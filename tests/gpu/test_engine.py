@@ -81,3 +81,18 @@ def test_the_host_waits_once_in_eight_steps_and_the_model_is_replayed(model):
                 torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing CUDA operation" in str(wait.message) for wait in waits) == 80 / 8
     assert not passes
+
+
+def test_graphs_follow_new_weights(model):
+    policy = policy_on("cuda", model, precision="bf16")
+    engine, in_flight, later = torch_engine(policy), endless(4, 40), endless(4, 40)
+    with engine.session(Sampling()):
+        for request in in_flight:
+            engine.submit(request)
+        engine.step()
+        with engine.new_weights(1), torch.no_grad():
+            for weight in policy.parameters():
+                weight.add_(torch.randn_like(weight), alpha=0.05)
+        finish(engine, later)
+    assert all(request.weight_versions == [0] * 8 + [1] * 32 for request in in_flight)
+    assert gap_to_the_learner(policy, later) < 0.03 < gap_to_the_learner(policy, in_flight)
