@@ -53,7 +53,6 @@ class TrainBatch:
             if episode.score is not None
         ]
         self.samples = [sample for entry in self.episodes for sample in entry.samples]
-        self.longest = max((sample.length for sample in self.samples), default=0)
         self.rewards = torch.empty(0)
         """Per episode, after any KL penalty."""
         self.kl = torch.empty(0)
