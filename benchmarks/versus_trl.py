@@ -25,6 +25,8 @@ def main() -> None:
     parser.add_argument("--iterations", type=int, default=3, help="the first is a warm-up")
     parser.add_argument("--tune-trl", type=int, nargs="+", metavar="MICRO_BATCH")
     arguments = parser.parse_args()
+    if arguments.iterations < 2 and not arguments.tune_trl:
+        parser.error("--iterations must be 2 or more: TRL makes Adam's state only after its first.")
     keep_ray_local()
     names = arguments.workloads or (WORKLOADS if arguments.gsm8k else WITHOUT_GSM8K)
     with tempfile.TemporaryDirectory() as folder:
