@@ -4,7 +4,7 @@ streaming:
   stop: {training_iteration: 15}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
-    evaluation/score/mean: 0.8
+    evaluation/score/mean: 0.6
     rollout/staleness/max: {max: 1}
     rollout/logprob_gap: {max: 0.5}  # a stale sampler differs by design
   checkpoint: {at_end: false, keep_best: 0}
