@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
+from rllib_llm.modeling.loading import beyond_the_text
 from rllib_llm.modeling.picture_features import FeatureCache
+from rllib_llm.modeling.picture_processor import has_vision_tower
 from rllib_llm.modeling.policy import Policy
 
 
@@ -28,12 +31,17 @@ class SamplingMode:
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        """For a change of weights, which may reach the vision tower too."""
+        """For a change of the weights that are trained."""
         if self._entered:
             self._entered.close()
         try:
             yield
         finally:
-            self._policy.vision.features = FeatureCache()
+            if _trains_its_tower(self._policy.model):
+                self._policy.vision.features = FeatureCache()
             if self._entered:
                 self._entered.enter_context(self._enter())
+
+
+def _trains_its_tower(model: Any) -> bool:
+    return has_vision_tower(model.config) and any(w.requires_grad for w in beyond_the_text(model))

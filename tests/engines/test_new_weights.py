@@ -69,10 +69,22 @@ def test_replies_go_on_and_nothing_old_serves_a_later_request(
         assert set(found.weight_versions) == {3}
 
 
+def test_what_a_frozen_tower_made_of_a_picture_outlasts_new_weights(tmp_path_factory):
+    folder = family_folder("smolvlm", tmp_path_factory)
+    policy, chat, runs = load_policy(ModelSpec(folder)), ChatFormat(inspect_model(folder)), []
+    policy.model.model.vision_model.register_forward_hook(lambda *_: runs.append(1))
+    engine = TreeEngine(policy)
+    for version in range(2):
+        with engine.new_weights(version):
+            pass
+        generate(engine, [request_for(chat, "a<image>b", [CAT])])
+    assert len(runs) == 1
+
+
 def test_no_picture_features_of_old_weights_serve_a_later_request(tmp_path_factory):
     folder = family_folder("smolvlm", tmp_path_factory)
     policy, chat = load_policy(ModelSpec(folder)), ChatFormat(inspect_model(folder))
-    engine, changed = TreeEngine(policy), load_policy(ModelSpec(folder))
+    engine, changed = TreeEngine(policy.requires_grad_()), load_policy(ModelSpec(folder))
     before, after, expected = (request_for(chat, "a<image>b", [CAT]) for _ in range(3))
     with engine.session(Sampling()):
         finish(engine, [before])
