@@ -77,6 +77,7 @@ class RunLog:
     def record_evaluation(self, iteration: int, groups: Sequence[Group]) -> None:
         if self._rollouts:
             self._writer.write(self._rollouts / EVALUATION_FOLDER, iteration, groups, {})
+            self.flush()  # No update hides its encoding, and programs read it straight away.
 
     def record_result(self, result: Mapping[str, Any]) -> None:
         if self._log:

@@ -11,7 +11,7 @@ from rllib_llm.reporting.rollout_writer import RolloutWriter
 from rllib_llm.rollout import records
 from rllib_llm.storage import Folder
 from rllib_llm.trajectory import Episode
-from tests.algorithms.helpers import rollouts_in, running, train
+from tests.algorithms.helpers import ROWS, rollouts_in, running, train
 from tests.rollout.helpers import ScriptedEngine, play
 from tests.rollout.test_tokens import END, TwoTurns, ids
 from tests.training.helpers import group_of
@@ -102,3 +102,10 @@ def test_training_goes_on_and_a_checkpoint_or_a_stop_waits(tiny_model, tmp_path,
         threading.Timer(0.5, storage.set).start()
         algorithm.stop() if ending == "stop" else algorithm.save_to_path(tmp_path / "checkpoint")
         assert {row["iteration"] for row in rollouts_in(tmp_path)} == {1, 2}
+
+
+def test_an_evaluations_file_is_there_when_it_returns(tiny_model, tmp_path, storage):
+    with running(tiny_model, rollout_dir=tmp_path, eval_dataset=ROWS[:1]) as algorithm:
+        threading.Timer(0.5, storage.set).start()
+        algorithm.evaluate()
+        assert rollouts_in(tmp_path / "evaluation")
