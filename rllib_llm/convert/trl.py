@@ -220,6 +220,8 @@ def _loss(draft: Draft) -> None:
     on, mode, cap = (f"vllm_importance_sampling_{k}" for k in ("correction", "mode", "clip_max"))
     if draft["use_vllm"] and draft[on]:
         draft.set("importance_cap", draft[cap], on, mode, cap)
+        if cap in draft.given and draft.given[cap] is None:
+            draft.differs(f"The ratio always has an upper bound, here {draft[cap]}.", cap)
         floor = "vllm_importance_sampling_clip_min"
         if draft[mode] == "token_mask":
             common.set_importance_mask(draft, draft[floor] or 0.0, draft[cap], mode, floor, cap)

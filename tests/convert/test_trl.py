@@ -15,6 +15,12 @@ RECIPE = {"model_name_or_path": "some/model", "dataset_name": "a/b", "reward_fun
 SIZES = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_processes": 2}
 
 
+def test_a_mask_without_an_upper_bound_is_said_to_differ(convert):
+    mask = {"mode": "token_mask", "clip_min": 0.5, "clip_max": None}
+    keys = {f"vllm_importance_sampling_{key}": value for key, value in mask.items()}
+    assert "clip_max" in convert(RECIPE | keys | {"use_vllm": True}).under("DIFFERS")
+
+
 def test_trls_defaults_are_written_out(convert):
     converted = convert(RECIPE)
     assert (converted.spec.stop, converted.spec.checkpoint) == ({"epochs": 3}, {"frequency": 500})
