@@ -4,7 +4,7 @@ import queue
 import traceback
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -61,6 +61,7 @@ class RunnerStream:
     def __init__(self, runner: Runner):
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, "engine")
+        self._last_play: Future[None] | None = None
         self._requests: deque[SampleRequest] = deque()
         self._results: queue.SimpleQueue[CollectedGroups | Exception] = queue.SimpleQueue()
         self._in_play: set[int] = set()
@@ -73,7 +74,9 @@ class RunnerStream:
                 ray.wait(chunks, num_returns=len(chunks))  # Decoding goes on while they travel.
             self._in_play |= {group.group_id for group in request.groups}
             self._requests.append(request)
-            self._thread.submit(self._play_or_report)
+            # One that has yet to start will find this request. More would pile up for a whole run.
+            if not (last := self._last_play) or last.running() or last.done():
+                self._last_play = self._thread.submit(self._play_or_report)
         results: list[CollectedGroups | Exception] = []
         with suppress(queue.Empty):
             while True:

@@ -64,7 +64,9 @@ class Streams:
         for id_, stream in list(self._streams.items()):
             try:
                 handover = ray.get(stream.call) if stream.call in ready else None
-            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+            except ray.exceptions.RayTaskError:
+                raise
+            except ray.exceptions.RayError:  # Ray has an error for each way in which an actor dies.
                 self._runners.replace(id_, is_alive=False)
                 lost += self._lose(id_)
                 continue

@@ -1,6 +1,7 @@
 """Sampling ahead of the learner, by batches and as a stream, on a real runner actor."""
 
 import os
+import queue
 import signal
 import time
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import psutil
 import pytest
 import ray
 
-from rllib_llm.algorithms.runner_stream import Handover
+from rllib_llm.algorithms.runner_stream import Handover, RunnerStream
 from rllib_llm.algorithms.sample_request import SampleRequest, Weights
 from rllib_llm.algorithms.streams import Streams
 from rllib_llm.envs import TextEnv
@@ -172,6 +173,22 @@ def test_a_dead_runners_groups_are_played_again(start, tmp_path):
     assert max(result["rollout/staleness/max"] for result in results) <= 2
 
 
+def test_a_stream_that_never_rests_keeps_nothing_for_each_request():
+    def forever(sampling):
+        while True:
+            yield []
+
+    added = queue.SimpleQueue()
+    rollout = SimpleNamespace(stream=forever, add=lambda *_: added.put(None))
+    stream = RunnerStream(SimpleNamespace(begin_rollout=lambda _: rollout, take_weights=id))
+    for _ in range(5):
+        stream.exchange(SampleRequest(None, "train", [], None, Weights(), None), wait_s=0)
+        added.get(timeout=60)
+    queued = stream._thread._work_queue.qsize()
+    stream.end()
+    assert queued <= 1
+
+
 class ScriptedRunners:
     """Runner 1 answers as it is told to, and runner 2 finishes whatever it is dealt."""
 
@@ -196,12 +213,13 @@ class ScriptedRunners:
         (Handover([], {0}, None), 4, "died or hung 5 times"),
         (Handover([], set(), None), 4, "died or hung 5 times"),
         (Handover([], {0}, RuntimeError("The engine broke.")), 1, "The engine broke"),
+        (ray.exceptions.OutOfMemoryError("Ray has killed it."), 4, "They may lack memory"),
     ],
-    ids=["hangs", "was restarted unnoticed", "crashes"],
+    ids=["hangs", "was restarted unnoticed", "crashes", "runs out of memory"],
 )
 def test_a_failing_runner_loses_only_its_own_groups_and_not_for_ever(answer, losses, error):
     runners = ScriptedRunners(answer)
-    streams = Streams(runners, timeout_s=1e-9 if answer.in_play and not answer.error else 60)
+    streams = Streams(runners, timeout_s=1e-9 if answer == Handover([], {0}, None) else 60)
     streams.template = SampleRequest(None, "train", [], None, Weights(), None)
     first, second = (SimpleNamespace(group_id=number) for number in (0, 1))
     for _ in range(losses):
