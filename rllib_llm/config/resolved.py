@@ -71,7 +71,8 @@ class ResolvedConfig(Settings):
 
     @property
     def layout(self) -> ParallelLayout:
-        return ParallelLayout(max(self.num_learners, 1), is_sharded=self.sharding == "fsdp")
+        is_sharded = self.sharding == "fsdp"
+        return ParallelLayout(max(self.num_learners, 1), is_sharded, self.sequence_parallel_size)
 
     @property
     def estimator(self) -> Estimator:
@@ -206,6 +207,7 @@ def _model_spec(given: Settings, precision: str, has_value_head: bool) -> ModelS
         cpu_kernels=given.cpu_kernels,
         compile_layers=given.torch_compile_learner,
         image_processor_kwargs=given.image_processor_kwargs,
+        quantization=given.quantization,
     )
 
 

@@ -21,6 +21,7 @@ class Settings:
     lora_target_modules: str | list[str] = setting("all-linear", "policy", "The layers that get an adapter, as peft names them. A list may also hold `all-linear` and `experts`.")
     lora_adapter: str | None = setting(None, "policy", "An adapter to go on training. It brings its own rank and layers.")
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "policy", "`bf16` is autocast over fp32 master weights; `auto` picks it on a GPU.")
+    quantization: Literal["nf4"] | None = setting(None, "policy", "Holds the frozen weights under LoRA in 4 bits; see [little memory](memory.md#little-memory).", is_late=True)
     activation_checkpointing: bool = setting(False, "policy", "Recomputes each layer in the backward pass, to save memory.")
     prefix_tree: bool = setting(True, "policy", "Off, sampler and learner take the plain padded path.")
     cpu_kernels: bool = setting(True, "policy", "Uses the C kernels and tuned layers for fp32 on a CPU; `false` gives plain torch.", is_late=True)
@@ -90,6 +91,7 @@ class Settings:
     num_epochs: int = setting(1, "batch", "Passes over one rollout.", at_least=1)
     max_tokens_per_micro_batch: int | None = setting(None, "batch", "Bounds memory, and does not change the gradient. A shared prompt is computed once under any budget. By default what fits a GPU's memory, and on a CPU a little more than the longest sequence.", at_least=1)
 
+    optimizer: Literal["adamw", "adamw_8bit"] = setting("adamw", "optimiser", "`adamw_8bit` holds Adam's two moments in a byte each; see [little memory](memory.md#little-memory).", is_late=True)
     lr: float | list[list[float]] = setting(1e-6, "optimiser", "AdamW's rate, or an RLlib schedule of `[env steps, rate]` pairs; an env step is a turn.", at_least=0)
     lr_warmup_steps: int = setting(0, "optimiser", "Optimiser steps of linear warm-up.", at_least=0)
     lr_warmup_ratio: float = setting(0.0, "optimiser", "The warm-up as a share of `total_steps`.", is_late=True, at_least=0, at_most=1)
@@ -131,6 +133,7 @@ class Settings:
     num_gpus_per_learner: float | Literal["auto"] = setting("auto", "scale", "`auto` is 1 if the cluster has a GPU.", at_least=0, at_most=1)
     num_cpus_for_main_process: float | Literal["auto"] = setting("auto", "scale", "Under Tune. `auto` is a node's spare CPUs if this process computes on them. Lower it to run trials side by side.", at_least=0)
     sharding: Literal["ddp", "fsdp"] = setting("ddp", "scale", "Whether each learner holds the whole model or a shard of it.")
+    sequence_parallel_size: int = setting(1, "scale", "Learners that share each micro-batch's tokens; see [long sequences](scaling.md#long-sequences).", is_late=True, at_least=1)
     colocate: bool = setting(False, "scale", "Puts a runner on each learner's GPU, or on each `tensor_parallel_size` of them; vLLM sleeps during the update. Implied where vLLM has no `num_env_runners`.")
     tensor_parallel_size: int = setting(1, "scale", "GPUs per vLLM runner, on one node.", at_least=1)
     weight_transfer: Literal["object_store", "native"] = setting("object_store", "scale", "How weights reach vLLM. `native` is vLLM's own: CUDA IPC under `colocate`, and NCCL otherwise.", is_late=True)

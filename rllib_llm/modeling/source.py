@@ -31,6 +31,7 @@ class ModelSpec:
     cpu_kernels: bool = True
     compile_layers: bool = False
     image_processor_kwargs: dict[str, Any] | None = None
+    quantization: str | None = None
 
     @property
     def uses_lora(self) -> bool:
