@@ -29,9 +29,9 @@ from rllib_llm.training import host_memory
 from rllib_llm.training.budget import DeviceShare, weight_bytes
 from rllib_llm.training.flops import peak_flops
 from rllib_llm.training.optimizer import Gradients, Optimizer, clipped_gradients, default_adamw
-from rllib_llm.training.parallel import whole
 from rllib_llm.training.reference import Frozen, initial_adapter, separate_model
 from rllib_llm.training.samples import PerToken, Sample
+from rllib_llm.training.sharding import whole
 from rllib_llm.training.update import UpdateHooks, Updater, UpdateReport
 
 StateKind = Literal["weights", "optimizer"]
@@ -98,7 +98,6 @@ class TextLearner(ray_private.LearnerOverrides):
         use_assigned_cpus()
         host_memory.leave_new_tensors_unfilled()
         self._adopt(self.config)
-        self.layout = self.resolved.layout.of_this_process()
         self._overrides = hooks.overrides(self.config.learner_class, TextLearner)
         super().build()
         if self.device.type == "cpu":
@@ -165,6 +164,11 @@ class TextLearner(ray_private.LearnerOverrides):
             notes.append("torch_compile_learner leaves the layers of the plain path uncompiled.")
         if policy.spec.lora_rank and has_experts_without_adapter(policy.model):
             notes.append("The routed experts have no adapter. Add experts to lora_target_modules.")
+        if self.layout.num_copies > 1:
+            notes.append(
+                f"FSDP keeps {self.layout.num_copies} copies of the model, each on "
+                f"{self.layout.shard_size} learners, so that fewer weights travel between nodes."
+            )
         return LearnerInfo(
             num_parameters=sum(weight.numel() for weight in policy.parameters()),
             shapes={name: list(w.shape) for name, w in policy.trainable_weights().items()},
@@ -198,7 +202,8 @@ class TextLearner(ray_private.LearnerOverrides):
         with host_memory.reusing_freed_tensors(self.policy.kernels):
             report = self.updater.update(request)
         self.after_gradient_based_update(timesteps=timesteps)
-        report.logged, report.slowdowns = self.metrics.reduce(), [*SLOWDOWNS]
+        logged, report.slowdowns = self.metrics.reduce(), [*SLOWDOWNS]
+        report.logged = {} if self.layout.sequence_rank else logged  # Each sample counts once.
         if self.device.type == "cuda":
             report.add(
                 allocated_bytes=torch.cuda.max_memory_allocated(self.device),
@@ -270,11 +275,15 @@ class TextLearner(ray_private.LearnerOverrides):
         return scorers
 
     def _load_frozen(self, spec: ModelSpec) -> Frozen:
-        model = load_policy(spec, trainable=False, bound_for=self.device).requires_grad_(False)
+        mesh = self.layout.shard_mesh(self.device)
+        model = load_policy(spec, trainable=False, bound_for=self.device, mesh=mesh)
+        model.requires_grad_(False)
         if spec.model_id == self.policy.spec.model_id:  # Its tower is the same.
             model.vision.features = self.policy.vision.features
         offload = self.resolved.offload and not self.layout.is_sharded
-        if not offload:
+        if offload:
+            self.layout.share_tokens(model, self.device)
+        else:
             self.layout.place(model, self.device)
             self._frozen_bytes += weight_bytes(model)
         return separate_model(model, self.device, offload)

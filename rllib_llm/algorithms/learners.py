@@ -14,7 +14,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_llm.algorithms import ray_private
 from rllib_llm.algorithms.learner import StateKind, TextLearner
-from rllib_llm.algorithms.object_store import get_tensors, put_tensors
+from rllib_llm.algorithms.object_store import put_tensors
 from rllib_llm.algorithms.sample_request import Weights
 from rllib_llm.checkpoint.export import exported_files, publish_files
 from rllib_llm.checkpoint.state import Counters
@@ -188,15 +188,9 @@ class Learners:
         return self.each(lambda it: _put_weights(it, dtype))[0]
 
     def export(self, folder: Folder, merge_lora: bool, counters: Mapping[str, Any]) -> None:
-        """The first learner does the work, since this process may be too small for the model."""
-        if self.local:
-            dtype = self.local.resolved.export_dtype
-            chunks = map(safetensors.torch.load, self.read_state("weights"))
-            with exported_files(self.local.policy.spec, chunks, merge_lora, dtype) as files:
-                publish_files(files, folder, counters)
-        else:
-            stored = self.each(lambda it: _put_export(it, merge_lora))[0]
-            files = {name: map(ray.get, pieces) for name, pieces in stored.items()}
+        spec, dtype = self._config.model_spec, self._config.export_dtype
+        chunks = map(safetensors.torch.load, self.read_state("weights"))
+        with exported_files(spec, chunks, merge_lora, dtype) as files:
             publish_files(files, folder, counters)
 
 
@@ -248,13 +242,3 @@ def _as_file(kind: StateKind, names: list[str], learner: TextLearner) -> bytes:
 def _put_weights(learner: TextLearner, dtype: torch.dtype | None) -> list[ray.ObjectRef]:
     chunks = learner.chunk_names("weights")
     return [put_tensors(learner.read_chunk("weights", names, dtype)) for names in chunks]
-
-
-def _put_export(learner: TextLearner, merge_lora: bool) -> dict[str, list[ray.ObjectRef]]:
-    references = _put_weights(learner, None)
-    if not learner.layout.is_first:
-        return {}
-    chunks = map(get_tensors, references)
-    dtype = learner.resolved.export_dtype
-    with exported_files(learner.policy.spec, chunks, merge_lora, dtype) as files:
-        return {name: list(map(ray.put, pieces)) for name, pieces in files.items()}

@@ -18,6 +18,7 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from rllib_llm.algorithms.colocation import runner_options
+from rllib_llm.algorithms.nodes import own_layout
 from rllib_llm.algorithms.placement import bundles_for
 from rllib_llm.algorithms.rl_module import text_spaces
 from rllib_llm.checkpoint.format import Checkpoint
@@ -79,7 +80,9 @@ class LearnerOverrides(TorchLearner):
             self._make_modules_ddp_if_necessary()
 
     def _make_module(self) -> Any:
-        self._module_spec.rl_module_specs[DEFAULT_MODULE_ID].model_config["bound_for"] = self.device
+        self.layout = own_layout(self.config.resolved, self.device)
+        bounds = {"bound_for": self.device, "mesh": self.layout.shard_mesh(self.device)}
+        self._module_spec.rl_module_specs[DEFAULT_MODULE_ID].model_config |= bounds
         module = self._module_spec.build()
         self.layout.place(module[DEFAULT_MODULE_ID].policy, self.device)
         return module

@@ -9,8 +9,8 @@ from ray.rllib.env import INPUT_ENV_SPACES
 from ray.util.debug import log_once
 
 from rllib_llm.envs import PromptEnv
-from rllib_llm.modeling.loading import load_model, load_policy
-from rllib_llm.training.parallel import sharded_like, whole
+from rllib_llm.modeling.loading import load_model, load_policy, load_shards
+from rllib_llm.training.sharding import sharded_like, whole
 
 # RLModule warns about a deprecated class that it uses itself, which no user can act on. RLlib
 # gives each warning only once, so marking this one as given silences it.
@@ -29,7 +29,10 @@ class TextRLModule(TorchRLModule):
 
     def setup(self) -> None:
         spec, device = self.model_config["spec"], self.model_config.get("bound_for", "cpu")
-        self.policy = load_policy(spec, trainable=not self.inference_only, bound_for=device)
+        self._mesh = self.model_config.get("mesh")
+        self.policy = load_policy(
+            spec, trainable=not self.inference_only, bound_for=device, mesh=self._mesh
+        )
         self._not_in_files = {
             name: weight.detach().clone()
             for name, weight in self.policy.trainable_weights().items()
@@ -40,7 +43,9 @@ class TextRLModule(TorchRLModule):
         """The model's own weights are read from its files again, which saves keeping a copy."""
         self.set_state(self._not_in_files)
         if not self.policy.spec.uses_lora:
-            self.set_state(dict(load_model(self.policy.spec.model_id).named_parameters("model")))
+            model_id, mesh = self.policy.spec.model_id, self._mesh
+            model = load_shards(model_id, mesh) if mesh else load_model(model_id)
+            self.set_state(dict(model.named_parameters("model")))
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         outputs = self.policy(batch["packed"], batch["temperature"])

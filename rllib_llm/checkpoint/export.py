@@ -1,6 +1,9 @@
 """Writes trained weights as a folder that `from_pretrained` and vLLM load."""
 
+import errno
+import functools
 import json
+import os
 import re
 import tempfile
 import warnings
@@ -19,7 +22,7 @@ from rllib_llm.checkpoint.model_folder import LABEL, MODEL_MARKERS, label_for
 from rllib_llm.checkpoint.original_layout import DTYPES, save_like_original
 from rllib_llm.checkpoint.renaming import named_for
 from rllib_llm.config.settings import DEFAULTS
-from rllib_llm.errors import CheckpointError, ConfigError, first_line
+from rllib_llm.errors import CheckpointError, ConfigError, ModelError, first_line
 from rllib_llm.modeling.files import (
     TEMPLATES,
     copy_files,
@@ -30,6 +33,7 @@ from rllib_llm.modeling.files import (
 )
 from rllib_llm.modeling.loading import load_model
 from rllib_llm.modeling.lora import add_lora, base_weights_in
+from rllib_llm.modeling.piecewise import on_disk
 from rllib_llm.modeling.source import ModelSpec, inspect_model
 from rllib_llm.modeling.text_names import path_of
 from rllib_llm.storage import Folder
@@ -59,25 +63,21 @@ def exported_files(
     """Applies chunks of a policy's trainable weights to a fresh copy of the model.
 
     The copy keeps merging away from the model in training, whose base weights must not drift.
+    It lies on the disk, so that the process which exports need not have the memory for it.
     """
     if not merge_lora and not spec.uses_lora:
         raise ConfigError("There is no adapter to export: this run trains all weights.")
-    model = load_model(spec.model_id)
-    wrapper = add_lora(model, spec) if spec.uses_lora else None
-    parameters = dict(model.named_parameters(prefix="model"))
-    with torch.no_grad():
-        for chunk in weights:
-            for name, weight in chunk.items():
-                if not name.startswith("value_head."):
-                    parameters[name].copy_(weight)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        _copy_companions(spec, scratch)
-        if not merge_lora:
-            _save_adapter(wrapper, spec, dtype, scratch)
-        else:
-            model = _merged(wrapper) if wrapper else model
-            save_like_original(model, spec.model_id, dtype, scratch)
+        try:
+            _write_model(spec, weights, merge_lora, dtype, scratch)
+        except (OSError, ModelError, safetensors.SafetensorError) as error:
+            if os.strerror(errno.ENOSPC) not in str(error):
+                raise
+            raise CheckpointError(
+                f"An export is put together in {scratch.parent}, which is full. "
+                "Set TMPDIR to a folder with room for three copies of the model in fp32."
+            ) from error
         paths = filter(Path.is_file, scratch.rglob("*"))
         yield {path.relative_to(scratch).as_posix(): _pieces(path) for path in paths}
 
@@ -105,6 +105,28 @@ def publish_files(files: Files, folder: Folder, counters: Mapping[str, Any] | No
             folder.write(name, b"".join(files[name]))
     except OSError as error:
         raise CheckpointError(f"Cannot write the model to {folder}: {first_line(error)}") from error
+
+
+def _write_model(
+    spec: ModelSpec,
+    weights: Iterable[Mapping[str, Tensor]],
+    merge_lora: bool,
+    dtype: str,
+    folder: Path,
+) -> None:
+    model = load_model(spec.model_id, keep=functools.partial(on_disk, folder))
+    wrapper = add_lora(model, spec) if spec.uses_lora else None
+    parameters = dict(model.named_parameters(prefix="model"))
+    with torch.no_grad():
+        for chunk in weights:
+            for name, weight in chunk.items():
+                if not name.startswith("value_head."):
+                    parameters[name].copy_(weight)
+    _copy_companions(spec, folder)
+    if not merge_lora:
+        _save_adapter(wrapper, spec, dtype, folder)
+    else:
+        save_like_original(_merged(wrapper) if wrapper else model, spec.model_id, dtype, folder)
 
 
 def _copy_companions(spec: ModelSpec, folder: Path) -> None:

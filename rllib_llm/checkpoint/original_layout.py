@@ -1,7 +1,10 @@
 """Writes a model's weights as its original checkpoint has them: the same names, and all of them."""
 
+import itertools
 import json
+import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rllib_llm.errors import CheckpointError
 from rllib_llm.modeling.files import CONFIG, folder_of, stored_shards
 from rllib_llm.modeling.loading import empty_model
+from rllib_llm.modeling.piecewise import on_disk
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -29,7 +33,7 @@ def save_like_original(model: Any, model_id: str, dtype: str, folder: Path) -> N
     stored = {name: tensor for shard in shards for name, tensor in shard.items()}
     config = json.loads((folder_of(model_id) / CONFIG).read_text())
     is_quantised = bool(config.get("quantization_config"))
-    weights = _under_stored_names(model, stored, is_quantised)
+    weights = _under_stored_names(model, stored, is_quantised, folder)
     added = {name: weight for name, weight in weights.items() if name not in stored}
     # The scales and blocks of a quantised weight go, since transformers has unpacked it.
     unpacked = {_owner_of(name) for name in weights} if is_quantised else set()
@@ -46,14 +50,11 @@ def save_like_original(model: Any, model_id: str, dtype: str, folder: Path) -> N
 
     index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
     for number, shard in enumerate([*shards[:-1], shards[-1] | added], 1):
-        tensors = {
-            name: converted(name, weights.get(name, tensor))
-            for name, tensor in shard.items()
-            if name in weights or _owner_of(name) not in unpacked
-        }
+        names = [name for name in shard if name in weights or _owner_of(name) not in unpacked]
+        tensors = _unshared(((n, converted(n, weights.get(n, shard[n]))) for n in names), folder)
         part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         file = folder / f"model{part}.safetensors"
-        safetensors.torch.save_file(_unshared(tensors), file, {"format": "pt"})
+        safetensors.torch.save_file(tensors, file, {"format": "pt"})
         index["weight_map"] |= dict.fromkeys(tensors, file.name)
         index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
     if len(shards) > 1:
@@ -68,30 +69,37 @@ def save_like_original(model: Any, model_id: str, dtype: str, folder: Path) -> N
     _write_json(config, folder / CONFIG)
 
 
-def _under_stored_names(model: Any, stored: Tensors, is_quantised: bool) -> Tensors:
+def _under_stored_names(model: Any, stored: Tensors, is_quantised: bool, folder: Path) -> Tensors:
     """transformers renames, stacks and transposes as it loads. This undoes all that."""
     state = model.state_dict()
     # A model that was not loaded has only its family's conversions, and none that quantises.
     layout = empty_model(model.config) if is_quantised else model
-    weights = _reverted(layout, state, stored)
+    weights = _reverted(layout, state, stored, folder)
     # A conversion may have applied to only a part of the file, such as a head that is not loaded.
     if unconverted := {n: state[n] for n in (state.keys() & stored.keys()) - weights.keys()}:
         state = {name: tensor for name, tensor in state.items() if name not in unconverted}
-        weights = _reverted(layout, state, stored) | unconverted
+        weights = _reverted(layout, state, stored, folder) | unconverted
     repeated = set(dict(model.named_parameters(remove_duplicate=False)))
     repeated -= set(dict(model.named_parameters()))
-    tied = _reverted(layout, {name: state[name] for name in repeated & state.keys()}, stored)
+    tied = _reverted(
+        layout, {name: state[name] for name in repeated & state.keys()}, stored, folder
+    )
     return {name: weight for name, weight in weights.items() if name in stored or name not in tied}
 
 
-def _reverted(model: Any, state: Tensors, stored: Tensors) -> Tensors:
-    """Old checkpoints leave out the prefix of the base model."""
-    prefix, weights = f"{model.base_model_prefix}.", revert_weight_conversion(model, state)
+def _reverted(model: Any, state: Tensors, stored: Tensors, folder: Path) -> Tensors:
+    """One layer at a time, since a conversion may copy every weight that it is given."""
+    weights = {}
+    for _, names in itertools.groupby(state, lambda name: re.findall(r"\.\d+\.", name)[:1]):
+        for name, weight in revert_weight_conversion(model, {n: state[n] for n in names}).items():
+            is_new = weight.ndim > 1 and not weight.untyped_storage().filename
+            weights[name] = on_disk(folder, weight) if is_new else weight
     if sum(map(torch.numel, weights.values())) < sum(map(torch.numel, state.values())):
         raise CheckpointError(
             f"transformers cannot write all weights of {model.name_or_path!r} under their "
             "original names. The run's checkpoints hold them."
         )
+    prefix = f"{model.base_model_prefix}."  # Old checkpoints leave it out.
     return {
         short if name not in stored and (short := name.removeprefix(prefix)) in stored else name: w
         for name, w in weights.items()
@@ -109,13 +117,16 @@ def _usual_dtype(stored: Tensors) -> torch.dtype:
     return max(_PLAIN_FLOATS, key=lambda dtype: sizes[dtype])
 
 
-def _unshared(tensors: Tensors) -> Tensors:
-    """safetensors refuses tensors that share memory."""
-    owners = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
-    return {
-        name: (t.clone() if owners[t.untyped_storage().data_ptr()] > 1 else t).contiguous()
-        for name, t in tensors.items()
-    }
+def _unshared(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> Tensors:
+    """safetensors refuses tensors that share memory. The copies go to the disk, one by one."""
+    unshared, seen = {}, set()
+    for name, tensor in tensors:
+        storage = tensor.untyped_storage()
+        is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
+        is_ready = is_whole and storage.filename and storage.data_ptr() not in seen
+        unshared[name] = tensor if is_ready else on_disk(folder, tensor)
+        seen.add(unshared[name].data_ptr())
+    return unshared
 
 
 def _describe_weights(config: dict[str, Any], dtype: str) -> None:

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import transformers
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -15,9 +17,10 @@ from rllib_llm.modeling.compiling import compiled_where_it_pays
 from rllib_llm.modeling.experts import autocast_experts
 from rllib_llm.modeling.files import pretrained
 from rllib_llm.modeling.long_rope import encode_row_by_row
-from rllib_llm.modeling.lora import add_lora
+from rllib_llm.modeling.lora import add_lora, base_weights_in
 from rllib_llm.modeling.picture_probe import PictureProbe
 from rllib_llm.modeling.picture_processor import has_vision_tower
+from rllib_llm.modeling.piecewise import Keep, keeping, own_shard, swap_in_stand_ins
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.probe import head_is_separable, switch_to_tree_attention
 from rllib_llm.modeling.source import ModelSpec, auto_class_for
@@ -26,13 +29,23 @@ from rllib_llm.modeling.vision import Vision
 
 
 def load_policy(
-    spec: ModelSpec, *, trainable: bool = True, bound_for: torch.device | str = "cpu"
+    spec: ModelSpec,
+    *,
+    trainable: bool = True,
+    bound_for: torch.device | str = "cpu",
+    mesh: DeviceMesh | None = None,
 ) -> Policy:
     """Loads onto the CPU, with dropout off. The caller moves or shards it to `bound_for`.
 
-    What is trained stays in fp32, so that small updates count.
+    With the `mesh` that it will be sharded over, only this learner's part is kept. What is trained
+    stays in fp32, so that small updates count.
     """
-    model = load_model(spec.model_id)
+    is_halved = spec.precision == "bf16" and (spec.uses_lora or not trainable)
+    if mesh and not (spec.lora_adapter and _touches_base_weights(spec.lora_adapter)):
+        model = load_shards(spec.model_id, mesh, torch.bfloat16 if is_halved else torch.float32)
+    else:
+        model = load_model(spec.model_id)
+    shards = swap_in_stand_ins(model)
     separable = head_is_separable(model)
     vision = Vision(model, spec)
     if not spec.prefix_tree:
@@ -47,9 +60,11 @@ def load_policy(
             f"A value head needs hidden states, which {spec.model_id!r} does not expose in the "
             "usual way. Use an algorithm without a critic, such as GRPO."
         )
-    if spec.precision == "bf16" and (spec.uses_lora or not trainable):
-        for parameter in model.parameters():  # Buffers stay, since rotary frequencies need fp32.
-            parameter.data = parameter.data.bfloat16()
+    if is_halved:
+        for weight in model.parameters():  # Buffers stay, since rotary frequencies need fp32.
+            # A stand-in has served its turn, and a copy of each would make a whole model.
+            values = torch.zeros(()) if weight in shards else weight.data
+            weight.data = values.bfloat16().expand(weight.shape)
     if spec.precision == "bf16":
         autocast_experts(model)
     encode_row_by_row(model)
@@ -69,31 +84,55 @@ def load_policy(
         for layer in decoder_layers(model):
             # transformers' own switch works only in training mode, which also turns dropout on.
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-    return Policy(model, spec, separable, plain_reason, kernels, vision).eval()
+    policy = Policy(model, spec, separable, plain_reason, kernels, vision).eval()
+    policy.unplaced_shards = shards
+    return policy
 
 
-def load_model(model_id: str) -> Any:
+def load_model(model_id: str, keep: Keep | None = None) -> Any:
+    model = _read(model_id, keep)
+    # What transformers unpacks from a quantised file comes in bf16, whatever was asked for.
+    return model if getattr(model, "is_quantized", False) else model.float()
+
+
+def load_shards(model_id: str, mesh: DeviceMesh, dtype: torch.dtype = torch.float32) -> Any:
+    """Its matrices are this learner's shards, so it cannot run."""
+    return _read(model_id, functools.partial(own_shard, mesh, dtype))
+
+
+def _read(model_id: str, keep: Keep | None) -> Any:
     try:
         config = pretrained(transformers.AutoConfig.from_pretrained, model_id)
         # The default attention silently leaves the soft cap out.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model = pretrained(
-            auto_class_for(config).from_pretrained,
-            model_id,
-            dtype=torch.float32,
-            attn_implementation="eager" if capped else None,
-        )
+        with keeping(keep) if keep else nullcontext():
+            model = pretrained(
+                auto_class_for(config).from_pretrained,
+                model_id,
+                dtype=torch.float32,
+                attn_implementation="eager" if capped else None,
+            )
     except Exception as error:  # The hub client, safetensors and torch each have their own kinds.
         raise ModelError(f"Cannot load the weights of {model_id!r}: {first_line(error)}") from error
     model.config.name_or_path = model_id  # With the revision, for whoever loads more of its files.
-    # What transformers unpacks from a quantised file comes in bf16, whatever was asked for.
-    return model if getattr(model, "is_quantized", False) else model.float()
+    return model
 
 
 def empty_model(config: Any) -> Any:
     """The model's modules and shapes, without memory for its weights."""
     with torch.device("meta"):
         return auto_class_for(config).from_config(copy.deepcopy(config))
+
+
+def _touches_base_weights(adapter: str) -> bool:
+    """Some adapters replace weights of the model, and some, such as PiSSA's, start from them."""
+    import peft
+
+    try:
+        start = getattr(peft.PeftConfig.from_pretrained(adapter), "init_lora_weights", None)
+        return start not in (True, False, "gaussian") or bool(base_weights_in(adapter))
+    except Exception:  # `add_lora` will meet the same error, and explain it.
+        return False
 
 
 def _freeze_what_text_never_reaches(model: Any) -> None:

@@ -12,6 +12,7 @@ from rllib_llm.modeling.flex_attention import TILE, FlexTreeAttention
 from rllib_llm.modeling.mixers import Mixer
 from rllib_llm.modeling.picture_spans import keyed
 from rllib_llm.modeling.prefix_tree import Ids, PrefixTree, common_prefix_length, sort_key
+from rllib_llm.modeling.sequence_parallel import TokenShare
 from rllib_llm.modeling.transfer import on_device
 from rllib_llm.modeling.tree_attention import GPU_BLOCK_SIZE, TreeAttention
 from rllib_llm.modeling.tree_recurrence import TreeRecurrence
@@ -35,6 +36,8 @@ class PackedBatch:
     num_attention_pairs: int
     graft: Graft | None = None
     """With one, positions count its trunks' tokens too, although the model is not given them."""
+    share: TokenShare | None = None
+    """Which of the tokens this learner computes, if it shares them with others."""
 
 
 def input_ids_of(sequence: TokenSequence) -> Ids:

@@ -1,9 +1,11 @@
 """A causal language model, with what sampling and training need of it."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +16,9 @@ from rllib_llm.modeling.logprobs import chunked_logprobs
 from rllib_llm.modeling.long_rope import rope_switch_of
 from rllib_llm.modeling.mixers import mixers_of
 from rllib_llm.modeling.packing import PackedBatch, pack_rows, pack_tree
+from rllib_llm.modeling.piecewise import Shards
+from rllib_llm.modeling.prefix_tree import Ids
+from rllib_llm.modeling.sequence_parallel import TokenShare
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.modeling.transfer import on_device
 from rllib_llm.modeling.trunk import Graft
@@ -53,6 +58,10 @@ class Policy(nn.Module):
         """A hybrid's recurrent layers, if it is on the tree."""
         self.resumes_states = all(mixer.resumes for mixer in self.mixers)
         self.rope_switch = rope_switch_of(model.config)
+        self.unplaced_shards: Shards = {}
+        """If it was read as shards, the model has stand-ins for them until it is placed."""
+        self.sequence_group: Any = None
+        """The learners that share each pass's tokens, if several do."""
         self._separable_head = separable_head
         self.value_head: nn.Linear | None = None
         if spec.has_value_head:
@@ -116,7 +125,11 @@ class Policy(nn.Module):
         if not self.uses_tree:
             return pack_rows(sequences, self.device, self.vision, self.rope_switch)
         window = getattr(self.model.config.get_text_config(), "sliding_window", None)
-        return pack_tree(sequences, self.device, self.vision, window, self.mixers, graft)
+        batch = pack_tree(sequences, self.device, self.vision, window, self.mixers, graft)
+        if self.sequence_group is None:
+            return batch
+        share = TokenShare(self.sequence_group, batch.num_tokens, graft, self.device)
+        return dataclasses.replace(batch, model_inputs=share.split(batch.model_inputs), share=share)
 
     def features(self, model_inputs: dict[str, Any]) -> Tensor:
         """One row per input position, for `logits` to finish."""
@@ -131,20 +144,34 @@ class Policy(nn.Module):
         return apply_head(self.model, features) if self._separable_head else features
 
     def forward(self, batch: PackedBatch, temperature: float) -> TokenOutputs:
-        with self.autocast():
+        share = batch.share
+        cutting = share.cutting_inputs_of(self.model.get_decoder()) if share else nullcontext()
+        with self.autocast(), cutting:
             features = self.features(batch.model_inputs)
-            if batch.graft:
-                features = batch.graft.joined("features", features)
-            logprobs, entropy = self._logprobs(features, batch, temperature)
+        if batch.graft:
+            features = batch.graft.joined("features", features)
+        if share is None:
+            return self._predict(features, batch.predictors, batch.targets, temperature)
+        places, rows = share.own_predictions(batch.predictors)
+        # A learner that predicts nothing must still take part in the backward pass.
+        tokens = (rows, batch.targets[places]) if len(places) else (np.zeros(1, np.int64),) * 2
+        own = [each for each in self._predict(features, *tokens, temperature) if each is not None]
+        logprobs, entropy, *values = share.merged(own, places, len(batch.targets))
+        return TokenOutputs(logprobs, entropy, values[0] if values else None)
+
+    def _predict(
+        self, features: Tensor, rows: Ids, targets: Ids, temperature: float
+    ) -> TokenOutputs:
+        with self.autocast():
+            logprobs, entropy = self._logprobs(features, (rows, targets), temperature)
         if self.value_head is None:
             return TokenOutputs(logprobs, entropy, None)
-        states = features[on_device(batch.predictors, features.device)].float()
+        states = features[on_device(rows, features.device)].float()
         # Normalised, so that one vf_lr suits models whose activations differ in scale.
         values = self.value_head(nn.functional.layer_norm(states, states.shape[-1:]))
         return TokenOutputs(logprobs, entropy, values.squeeze(-1))
 
-    def _logprobs(self, features: Tensor, batch: PackedBatch, temperature: float) -> Any:
-        tokens = batch.predictors, batch.targets
+    def _logprobs(self, features: Tensor, tokens: tuple[Ids, Ids], temperature: float) -> Any:
         if self.kernels and self._separable_head and not logit_adjustments(self.model):
             head = self.model.get_output_embeddings()
             if outputs := self.kernels.logprobs(head, features, *tokens, temperature):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 import numpy as np
@@ -10,34 +10,47 @@ import numpy.typing as npt
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from rllib_llm.modeling.loading import beyond_the_text, decoder_layers
-from rllib_llm.modeling.picture_processor import has_vision_tower
 from rllib_llm.modeling.policy import Policy
+from rllib_llm.modeling.sequence_parallel import check_split
 from rllib_llm.training.passes import BACKWARD, FORWARD, Pass, directions_of
+from rllib_llm.training.sharding import shard, sharded_like, whole  # noqa: F401
 
 T = TypeVar("T")
+# The rest of a device is needed for activations, or for vLLM's cache.
+STATE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class ParallelLayout:
     """One learner's place among all of them, along the data, shard and sequence dimensions.
 
-    Learners of one data rank get the same samples, and those of one shard rank hold the same part
-    of the weights. No config key sets `sequence_size`, so each learner has samples of its own.
+    Learners of one data rank get the same samples, and each takes a part of their tokens. Those of
+    one shard rank hold the same part of the weights.
     """
 
     world_size: int = 1
     is_sharded: bool = False
-    """Whether the weights are split over all learners (FSDP), or copied to each (DDP)."""
+    """Whether the weights are split between learners (FSDP), or copied to each (DDP)."""
     sequence_size: int = 1
     rank: int = 0
+    num_copies: int = 1
+    """Of the sharded weights. Each lies on learners of consecutive ranks."""
+    _meshes: dict[tuple[str, ...], DeviceMesh] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def of_this_process(self) -> Self:
         return dataclasses.replace(self, rank=dist.get_rank() if self.world_size > 1 else 0)
+
+    def within_nodes(self, learners_per_node: int, state_bytes: float, device_bytes: float) -> Self:
+        """Shards over the fewest nodes that have room, since gathers between nodes are slow."""
+        for size in range(learners_per_node, self.world_size, learners_per_node):
+            fits = state_bytes / size <= STATE_SHARE * device_bytes
+            if self.is_sharded and size > 1 and self.world_size % size == 0 and fits:
+                return dataclasses.replace(self, num_copies=self.world_size // size)
+        return self
 
     @property
     def data_size(self) -> int:
@@ -53,11 +66,7 @@ class ParallelLayout:
 
     @property
     def shard_size(self) -> int:
-        return self.world_size if self.is_sharded else 1
-
-    @property
-    def shard_rank(self) -> int:
-        return self.rank % self.shard_size
+        return self.world_size // self.num_copies if self.is_sharded else 1
 
     @property
     def is_first(self) -> bool:
@@ -73,8 +82,8 @@ class ParallelLayout:
         return [shares[rank // self.sequence_size] for rank in range(self.world_size)]
 
     def summed(self, loss: Tensor) -> Tensor:
-        """Scales a loss so that the mean which DDP and FSDP take over learners is a sum."""
-        return loss * self.world_size
+        """Scales a loss so that the mean which DDP and FSDP take is a sum over data ranks."""
+        return loss * self.data_size
 
     def with_fillers(
         self, schedule: list[Pass], backward: bool, device: torch.device
@@ -94,19 +103,45 @@ class ParallelLayout:
             return schedule + [Pass()] * 2
         return schedule
 
-    def place(self, policy: Policy, device: torch.device) -> None:
-        """Moves a model to the device. FSDP2 shards it layer by layer as it goes."""
+    def agreed(self, budget: int, device: torch.device) -> int:
+        """Learners that share micro-batches must cut them alike, whatever memory each has free."""
+        if self.sequence_size == 1:
+            return budget
+        least = torch.tensor(budget, device=device)
+        dist.all_reduce(least, dist.ReduceOp.MIN, self._sequence_group(device))
+        return int(least)
+
+    def shard_mesh(self, device: torch.device) -> DeviceMesh | None:
+        """Under FSDP. If a copy of the weights takes only some learners, it has two dimensions."""
         if not self.is_sharded:
+            return None
+        sizes = {"copy": self.num_copies} if self.num_copies > 1 else {}
+        return self._mesh(device, **sizes, shard=self.shard_size)
+
+    def place(self, policy: Policy, device: torch.device) -> None:
+        """Moves a model to the device, as a whole or as this learner's shard."""
+        self.share_tokens(policy, device)
+        if mesh := self.shard_mesh(device):
+            shard(policy, mesh, device)
+        else:
             policy.to(device)
-            return
-        mesh = init_device_mesh(device.type, (self.shard_size,))
-        for layer in decoder_layers(policy.model):
-            fully_shard(layer, mesh=mesh)
-        # Each learner runs the tower on pictures of its own, so each holds all of it.
-        tower = beyond_the_text(policy.model) if has_vision_tower(policy.model.config) else set()
-        for weight in tower:
-            weight.data = weight.data.to(device)
-        fully_shard(policy, mesh=mesh, reshard_after_forward=True, ignored_params=tower)
+
+    def share_tokens(self, policy: Policy, device: torch.device) -> None:
+        if self.sequence_size > 1:
+            config = policy.model.config
+            check_split(config, self.sequence_size, self.world_size, policy.plain_reason)
+            policy.sequence_group = self._sequence_group(device)
+
+    def _sequence_group(self, device: torch.device) -> dist.ProcessGroup:
+        mesh = self._mesh(device, data=self.data_size, sequence=self.sequence_size)
+        return mesh.get_group("sequence")
+
+    def _mesh(self, device: torch.device, **sizes: int) -> DeviceMesh:
+        """Each is made once, since its process groups take memory on a GPU."""
+        if (names := tuple(sizes)) not in self._meshes:
+            shape = tuple(sizes.values())
+            self._meshes[names] = init_device_mesh(device.type, shape, mesh_dim_names=names)
+        return self._meshes[names]
 
 
 def in_lockstep(schedule: list[Pass], directions: npt.NDArray[np.int32], rank: int) -> list[Pass]:
@@ -130,17 +165,3 @@ def in_lockstep(schedule: list[Pass], directions: npt.NDArray[np.int32], rank: i
         done += wanted == direction
         spare_fillers += (wanted != direction) * direction
     return merged
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Under FSDP every learner must call it for the same tensors in the same order."""
-    tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def sharded_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """This learner's shard of a whole tensor if `model` is sharded, and else the tensor itself."""
-    if not isinstance(model, DTensor):
-        return tensor
-    tensor = tensor.to(model.device)
-    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)

@@ -107,6 +107,8 @@ class Updater:
                 report.add(**sums)
         if request.batches:
             _compare_with_sampler(request.batches[0], report)
+        if self._layout.sequence_rank:  # The first learner of these samples has the same sums.
+            report.sums.clear()
         self._has_broken_off = False
         return report
 
@@ -218,7 +220,9 @@ class Updater:
         self, model: Policy, samples: Sequence[Sample], budget: int | None, backward: bool
     ) -> list[Pass]:
         inputs = [input_ids_of(sample.sequence) for sample in samples]
-        budget = budget or self._budget.default(model, max(map(len, inputs), default=1), backward)
+        if not budget:
+            own = self._budget.default(model, max(map(len, inputs), default=1), backward)
+            budget = self._layout.agreed(own, model.device)
         if model.keeps_trunks:
             schedule = schedule_passes(inputs, budget, self._budget.trunk_costs)
         else:

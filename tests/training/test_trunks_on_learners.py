@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.training.optimizer import Optimizer
-from rllib_llm.training.parallel import ParallelLayout, whole
+from rllib_llm.training.parallel import ParallelLayout
 from rllib_llm.training.samples import gather
+from rllib_llm.training.sharding import whole
 from rllib_llm.training.update import UpdateHooks, Updater, UpdateReport, UpdateRequest
 from tests.architectures import save_architecture
 from tests.plain import branching_sequences

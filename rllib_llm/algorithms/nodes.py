@@ -1,0 +1,37 @@
+"""Fits the parallel layout to the nodes on which Ray has put the learners."""
+
+import itertools
+from typing import Any
+
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+import transformers
+
+from rllib_llm.config.resolved import ResolvedConfig
+from rllib_llm.modeling.files import pretrained
+from rllib_llm.modeling.loading import empty_model
+from rllib_llm.training.parallel import ParallelLayout
+
+
+def own_layout(config: ResolvedConfig, device: torch.device) -> ParallelLayout:
+    """All learners must call it. It goes by the devices' sizes, which a resumed run shares."""
+    layout = config.layout.of_this_process()
+    if not layout.is_sharded:
+        return layout
+    on_gpu = device.type == "cuda"
+    memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
+    places: list[Any] = [None] * layout.world_size
+    dist.all_gather_object(places, (ray.get_runtime_context().get_node_id(), memory))
+    nodes, memories = zip(*places, strict=True)
+    per_node, *others = {len(list(run)) for _, run in itertools.groupby(nodes)}
+    if others or per_node == layout.world_size:
+        return layout
+    share = config.num_gpus_per_learner if on_gpu else 1 / per_node
+    return layout.within_nodes(per_node, state_bytes(config), share * min(memories))
+
+
+def state_bytes(config: ResolvedConfig) -> int:
+    shape = pretrained(transformers.AutoConfig.from_pretrained, config.model_spec.model_id)
+    return (2 if config.model_spec.uses_lora else 16) * int(empty_model(shape).num_parameters())
