@@ -61,4 +61,5 @@ CHECKS = (
     _on_vllm("vLLM on two GPUs", "vllm_tensor_parallel", _NCCL, gpus=2),
     _on_ray("DDP", "ddp", _NCCL, gpus=2),
     _on_ray("FSDP", "fsdp", f"Set sharding: ddp. {_NCCL}", gpus=2),
+    _on_ray("split sequences", "split_sequences", f"Unset sequence_parallel_size. {_NCCL}", gpus=2),
 )

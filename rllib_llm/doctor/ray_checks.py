@@ -65,11 +65,15 @@ def vllm_sleep(folder: Path) -> str:
 
 
 def ddp(folder: Path) -> str:
-    return _two_learners_equal_one(folder, "ddp")
+    return _two_learners_equal_one(folder, sharding="ddp")
 
 
 def fsdp(folder: Path) -> str:
-    return _two_learners_equal_one(folder, "fsdp")
+    return _two_learners_equal_one(folder, sharding="fsdp")
+
+
+def split_sequences(folder: Path) -> str:
+    return _two_learners_equal_one(folder, sharding="fsdp", sequence_parallel_size=2)
 
 
 def score_by_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -95,11 +99,11 @@ def _sampler_follows_the_learner(folder: Path, **settings: Any) -> str:
     return f"{before}, {at_most('after it', after, limit)}"
 
 
-def _two_learners_equal_one(folder: Path, sharding: str) -> str:
+def _two_learners_equal_one(folder: Path, **settings: Any) -> str:
     """In fp32, where the samples do not depend on how the prompts are shared out."""
     model, moments = models.save_model(folder), []
     with _cluster():
-        for layout in ({}, {"num_learners": 2, "sharding": sharding, "colocate": True}):
+        for layout in ({}, {"num_learners": 2, "colocate": True, **settings}):
             with _running(model, engine="torch", precision="fp32", **layout) as algorithm:
                 algorithm.train()
                 chunks = map(safetensors.torch.load, algorithm.get_state()["optimizer"])

@@ -29,8 +29,10 @@ _PICTURE_MASK, _PICTURE_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
 
 def check_split(config: Any, size: int, num_learners: int, plain_reason: str | None = None) -> None:
     """`plain_reason` is known only once the model has been probed."""
+    if size == 1:
+        return
     heads = math.gcd(*(shape.heads for shape in attention_shapes(config)))
-    if size > 1 and (plain_reason or not heads):
+    if plain_reason or not heads:
         raise ConfigError(
             f"sequence_parallel_size needs the prefix tree, which {config.name_or_path!r} does not "
             f"take, because {plain_reason or 'it has no attention layer'}. Set it to 1."

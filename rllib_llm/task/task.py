@@ -12,6 +12,7 @@ from rllib_llm.data.prompts import load_prompts
 from rllib_llm.envs.factory import makes_tool_env
 from rllib_llm.envs.session import EnvSession, Opening
 from rllib_llm.errors import ConfigError, DataError, ModelError, UserError, excerpt
+from rllib_llm.modeling.sequence_parallel import check_split
 from rllib_llm.modeling.source import inspect_model
 from rllib_llm.rewards.trainer_state import TrainerState
 from rllib_llm.rollout.chat import ChatFormat
@@ -55,7 +56,9 @@ class Task:
         reward_sets, reward_set_of_part = rewards_of(config, self.prompts, self.players)
         is_one_turn = all(player.is_one_turn for player in self.players.values())
         self.source = inspect_model(model_id, config.model_spec.lora_adapter)
-        self._check_teacher()
+        check_split(self.source.config, config.sequence_parallel_size, config.num_learners)
+        if config.teacher_model_id:
+            self._check_teacher(config.teacher_model_id)
         chat_options: dict[str, Any] = {
             "system_prompt": config.system_prompt,
             "chat_template": config.chat_template,
@@ -210,12 +213,10 @@ class Task:
             1 if one_turn else config.max_turns,
         )
 
-    def _check_teacher(self) -> None:
-        teacher = self._config.teacher_model_id
-        if (
-            teacher
-            and inspect_model(teacher).tokenizer.get_vocab() != self.source.tokenizer.get_vocab()
-        ):
+    def _check_teacher(self, teacher: str) -> None:
+        source, config = inspect_model(teacher), self._config
+        check_split(source.config, config.sequence_parallel_size, config.num_learners)
+        if source.tokenizer.get_vocab() != self.source.tokenizer.get_vocab():
             raise ModelError(
                 f"The teacher {teacher!r} has another vocabulary than the policy, so it cannot "
                 "score the policy's tokens. Choose a teacher from the same family."

@@ -53,6 +53,9 @@ EXPERTS = LORA | {"lora_target_modules": ["q_proj", "experts"]}
 TRUNKS = {"max_tokens_per_micro_batch": 8}
 """Less than a prompt, so that the header and each prompt are trunks."""
 CHECKPOINTING = {"activation_checkpointing": True}
+FSDP = {"sharding": "fsdp"}
+SPLIT = {"num_learners": 2, "sequence_parallel_size": 2}
+TWO_TO_A_NODE = {"custom_resources_per_learner": {"seat": 1}}
 QUICK_FAMILIES = ("qwen3_5_moe", "nemotron_h, LoRA", "gpt_oss, LoRA on experts")
 
 
@@ -116,8 +119,12 @@ ROWS = {
     "CPU kernels off": Row("wide_llama", KL | {"cpu_kernels": False}),
     "compiled": Row("qwen2", KL | {"torch_compile_learner": True}),
     "runners, LoRA": Row("gemma2", LORA | {"num_env_runners": 2}),
-    "DDP, critic, trunks": Row("gpt2", TRUNKS | CRITIC | KL | {"num_learners": 2}, "TextPPO"),
-    "FSDP, runner, trunks": Row(
-        "llama", TRUNKS | KL | {"num_learners": 2, "sharding": "fsdp", "num_env_runners": 1}
+    "DDP, split, critic": Row("gpt2", SPLIT | CRITIC | KL, "TextPPO"),
+    "FSDP, split, runner, trunks": Row(
+        "llama", SPLIT | FSDP | TRUNKS | KL | {"num_env_runners": 1}
+    ),
+    "DDP, 2 x 2, trunks": Row("gemma2", SPLIT | TRUNKS | {"num_learners": 4}),
+    "FSDP, 2 x 2, two nodes, critic": Row(
+        "qwen2", SPLIT | FSDP | CRITIC | TWO_TO_A_NODE | {"num_learners": 4}, "TextPPO"
     ),
 }

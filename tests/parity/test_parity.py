@@ -21,10 +21,11 @@ from rllib_llm.cpu_kernels import experts
 from rllib_llm.cpu_kernels.kernels import Kernels
 from rllib_llm.modeling.policy import Policy
 from tests.algorithms.helpers import tensors_of
+from tests.algorithms.test_nodes import second_node
 from tests.architectures import save_architecture
 from tests.families import IMAGE, family_folder, save_family
 from tests.parity import reference
-from tests.parity.rows import ROWS, TRUNKS
+from tests.parity.rows import ROWS, TRUNKS, TWO_TO_A_NODE
 from tests.parity.task import PROMPTS, Misreports, ScoresLastReply, error_at, score_of
 
 SETTINGS = {
@@ -40,6 +41,8 @@ SETTINGS = {
     "weight_decay": 0.1,
     "max_logprob_gap": None,  # Planted faults must reach the checks below.
 }
+ONE_PROCESS = {"num_learners": 0, "num_env_runners": 0, "sharding": "ddp"}
+ONE_PROCESS |= {"sequence_parallel_size": 1, "custom_resources_per_learner": {}}
 
 
 @dataclass
@@ -75,15 +78,27 @@ class Run:
             with contextlib.nullcontext(algorithm) if row.is_remote else self._built() as resumed:
                 resumed.restore_from_path(checkpoint)
                 self.resumed = self._train(resumed)
+            self.moved = (
+                list(self._moved(algorithm, checkpoint)) if self.config.num_learners else []
+            )
         self.references = list(self._references())
 
     @contextlib.contextmanager
-    def _built(self):
-        algorithm = self.config.build_algo()
+    def _built(self, **changes):
+        algorithm = self.config.copy(copy_frozen=False).update_from_dict(changes).build_algo()
         try:
             yield algorithm
         finally:
             algorithm.stop()
+
+    def _moved(self, algorithm, checkpoint):
+        """The second iteration in one process, and then in these learners from that one's save."""
+        with self._built(**ONE_PROCESS) as alone:
+            alone.restore_from_path(checkpoint)
+            saved_alone = alone.save_to_path(self.folder / "saved_alone")
+            yield self._train(alone)
+        algorithm.restore_from_path(saved_alone)
+        yield self._train(algorithm)
 
     def _train(self, algorithm):
         result = algorithm.train()
@@ -219,6 +234,16 @@ def check_resume(run):
     assert_close(resumed.optimizer, uninterrupted.optimizer, atol=0, rtol=0)
 
 
+def check_other_layouts(run):
+    if run.moved:
+        (alone, back), uninterrupted = run.moved, run.iterations[1]
+        assert_close(alone.optimizer, uninterrupted.optimizer, atol=1e-5, rtol=1e-3)
+        for key in ("actor/loss", "actor/entropy", "actor/grad_norm"):
+            assert alone.result[key] == pytest.approx(uninterrupted.result[key], rel=1e-4, abs=1e-6)
+        assert_close(back.weights, uninterrupted.weights, atol=0, rtol=0)
+        assert_close(back.optimizer, uninterrupted.optimizer, atol=0, rtol=0)
+
+
 @torch.no_grad()
 def check_export(run):
     episode = run.iterations[1].episodes[0]
@@ -246,7 +271,7 @@ def check_export_is_whole(run):
 
 
 CHECKS = (check_sampling, check_update, check_evaluation, check_resume, check_export)
-CHECKS += (check_export_is_whole,)
+CHECKS += (check_export_is_whole, check_other_layouts)
 
 
 @pytest.mark.parametrize(
@@ -255,9 +280,13 @@ CHECKS += (check_export_is_whole,)
 )
 def test_a_run_equals_the_reference(name, tmp_path_factory, request):
     row = ROWS[name]
-    if row.is_remote:
-        request.getfixturevalue("ray_cluster")
-    run = Run(row, tmp_path_factory)
+    cluster = request.getfixturevalue("ray_cluster") if row.is_remote else None
+    num_nodes = 2 * (row.settings.items() >= TWO_TO_A_NODE.items())
+    with contextlib.ExitStack() as nodes:
+        for _ in range(num_nodes):
+            nodes.enter_context(second_node(cluster, resources={"seat": 2}))
+        run = Run(row, tmp_path_factory)
+    assert ("FSDP keeps 2 copies" in run.iterations[0].result["notes"]) == bool(num_nodes)
     if not row.is_family:
         assert ("prefix tree" in run.iterations[0].result["setup"]) == row.is_on_the_tree
     if row.settings.items() >= TRUNKS.items():  # Each sequence alone is over the budget.
