@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-TESTS := grpo dapo ppo lora multi_turn agent pictures scale streaming impala vllm
+TESTS := grpo dapo ppo lora little_memory multi_turn agent pictures scale streaming impala vllm
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 LOCAL := $(BIN)/python tools/local_ray.py
 # uv installs in seconds what takes pip minutes, but does not read pip's settings.
@@ -87,7 +87,7 @@ $(VENV)/.package: setup.cfg constraints.txt | $(BIN)/uv
 	@touch $@
 
 $(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/uv
-	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[dev,agent,convert,excel,images,judge,mcp,reasoning-gym,textarena]'
+	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable '.[dev,agent,convert,excel,images,judge,low-bit,mcp,reasoning-gym,textarena]'
 	@touch $@ $(VENV)/.package
 
 .venv-trl/.installed: | $(BIN)/uv

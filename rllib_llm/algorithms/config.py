@@ -65,7 +65,6 @@ REPLACEMENTS = {
     "minibatch_size": "global_train_batch_size",
     "model": "model_id",
     "num_gpus": "num_gpus_per_learner",
-    "optimizer": "weight_decay and adam_betas",
     "train_batch_size": "num_unique_prompts_per_iter and generations_per_prompt",
     "train_batch_size_per_learner": "global_train_batch_size",
 }
@@ -84,7 +83,7 @@ _READ_BY_RLLIB = (
 # These are read when an actor is built. A running actor can take a new value for any other.
 _BUILT_IN = {
     *(name for name, field in SETTINGS.items() if field.metadata["group"] in ("policy", "scale")),
-    *("engine", "engine_kwargs", "teacher_model_id"),
+    *("engine", "engine_kwargs", "optimizer", "teacher_model_id"),
 } - {"max_staleness", "streaming"}
 _BUILT_INTO_VLLM = {
     *("stop_strings", "max_prompt_tokens", "max_response_tokens", "max_episode_tokens"),
@@ -225,6 +224,8 @@ class TextAlgorithmConfig(AlgorithmConfig):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(DEFAULTS | state)  # An earlier release's pickle lacks the newer keys.
+        if self.optimizer == {}:  # It has RLlib's unused attribute of this name instead.
+            self.__dict__["optimizer"] = DEFAULTS["optimizer"]
 
     def _resolve(self) -> ResolvedConfig:
         values = {key: unwrapped(getattr(self, key)) for key in SETTINGS}

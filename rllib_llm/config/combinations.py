@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rllib_llm.config.resolved import ResolvedConfig, has_vllm, narrowing_keys
 from rllib_llm.config.settings import Settings
 from rllib_llm.errors import ConfigError
+from rllib_llm.modeling.low_bit import require_bitsandbytes
 from rllib_llm.training.advantages import GROUP_ESTIMATORS
 
 VLLM_OPTIONS_WE_SET = (
@@ -22,7 +23,8 @@ VLLM_OPTIONS_WE_SET = (
 
 def check_combinations(given: Settings, resolved: ResolvedConfig) -> None:
     """Each check yields its problems, and the first one is raised."""
-    checks = (_task, _objective, _optimiser, _schedule, _scale, _native_transfer, _engine)
+    checks = [_task, _quantization, _objective, _optimiser, _schedule]
+    checks += [_scale, _native_transfer, _engine]
     for problem in itertools.chain.from_iterable(check(given, resolved) for check in checks):
         raise ConfigError(problem)
 
@@ -31,6 +33,10 @@ def check_engine_is_installed(resolved: ResolvedConfig) -> None:
     """Apart from the other checks, which also hold for a config that will run elsewhere."""
     if resolved.engine == "vllm" and not has_vllm():
         raise ConfigError("vLLM is not installed. Install the vllm extra, or use engine: torch.")
+    if resolved.quantization:
+        require_bitsandbytes(f"quantization: {resolved.quantization}")
+    if resolved.optimizer == "adamw_8bit":
+        require_bitsandbytes("optimizer: adamw_8bit")
 
 
 def _task(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
@@ -50,6 +56,18 @@ def _task(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
             "Greedy evaluation would give the same reply eval_generations_per_prompt times. "
             "Set eval_temperature above 0."
         )
+
+
+def _quantization(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
+    if not given.quantization:
+        return
+    name = f"quantization {given.quantization}"
+    if not resolved.model_spec.uses_lora:
+        yield f"{name} freezes the model's weights, so only an adapter can learn. Set lora_rank."
+    if given.sharding == "fsdp":
+        yield f"{name} keeps the packed model whole on each learner. Use sharding: ddp."
+    if resolved.engine == "vllm":
+        yield f"Under {name}, vLLM would sample from other weights. Use engine: torch."
 
 
 def _objective(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
@@ -135,10 +153,17 @@ def _scale(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
         yield "Generation can overlap with training only in an actor. Set num_env_runners."
     if given.sharding == "fsdp" and given.num_learners < 2:
         yield "sharding fsdp splits the model between learners. Set num_learners to 2 or more."
+    learners = max(given.num_learners, 1)
+    if learners % given.sequence_parallel_size:
+        sizes = ", ".join(str(size) for size in range(1, learners + 1) if learners % size == 0)
+        yield (
+            f"sequence_parallel_size is {given.sequence_parallel_size}, but must divide the number "
+            f"of learners, which is {learners}. Change num_learners, or use one of: {sizes}."
+        )
     if given.num_learners and resolved.num_gpus_per_learner and not resolved.num_env_runners:
         yield "With learners on GPUs, this process would sample on a CPU. Set num_env_runners."
     if resolved.colocate:
-        learners, size = max(given.num_learners, 1), given.tensor_parallel_size
+        size = given.tensor_parallel_size
         if learners % size:
             yield (
                 f"Under colocate, each vLLM shares the GPUs of {size} learners. Set num_learners "

@@ -31,7 +31,10 @@ def split_rollout(draft: Draft, episodes: int, per_step: int, *keys: str) -> int
 
 
 def set_engine(draft: Draft, wants_vllm: bool, key: str) -> bool:
-    """Returns whether it is vLLM. The sampling settings must be set already."""
+    """Returns whether it is vLLM. The sampling settings and quantization must be set already."""
+    if wants_vllm and "quantization" in draft.values:
+        wants_vllm = False
+        draft.note(Topic.HARMLESS, "The slower torch engine samples, from the quantised weights.")
     changed = [k for k in _NARROWING_KEYS if draft.values.get(k, DEFAULTS[k]) != DEFAULTS[k]]
     if wants_vllm and changed and draft.values.get("temperature", 1) != 1:
         wants_vllm = False

@@ -58,7 +58,8 @@ _DISTILLATION = "distillation is k1 as a policy gradient, without task rewards."
 _LOGS = "Metrics and replies go to the run's folder, which --output sets. `loggers` adds wandb or mlflow."
 _SPEED = "Only speed or memory depends on it."
 _RESUME = "`rllib-llm train --resume` goes on from a checkpoint of its own."
-_ADAMW = "The optimiser is AdamW."
+_ADAMW = "It is adamw or adamw_8bit."
+_NF4 = "It is nf4, and needs lora_rank."
 _REMOTE_CODE = "A model's own code is never run."
 
 TRL = Framework(
@@ -76,6 +77,8 @@ TRL = Framework(
         "lora_alpha": Key("lora_alpha", 32.0, "It needs lora_rank."),
         "use_rslora": Key("lora_alpha", False, "Multiply it by the root of the rank."),
         "lora_target_modules": Key("lora_target_modules", list, "It needs lora_rank."),
+        "load_in_4bit": Key("quantization", False, _NF4),
+        "bnb_4bit_quant_type": Key("quantization", "nf4", _NF4),
         "dataset_name": Key("dataset", str, _HUB),
         "dataset_config": Key("dataset", str, _HUB),
         "dataset_train_split": Key("dataset", "train", _HUB),
@@ -127,6 +130,7 @@ TRL = Framework(
         "save_total_limit": Key("checkpoint.keep_latest", int),
         "seed": Key("seed", 42),
 
+        "optim": Key("optimizer", "adamw_torch", _ADAMW),
         "learning_rate": Key("lr", 1e-6),
         "lr_scheduler_type": Key("lr_decay", "linear", _DECAY),
         "lr_scheduler_kwargs.min_lr": Key("lr_min", float, _DECAY),
@@ -172,8 +176,8 @@ TRL = Framework(
     missing={
         "Dropout is always off.": "lora_dropout",
         "An adapter is plain LoRA, and nothing beside it is trained.": "use_dora lora_modules_to_save lora_target_parameters",
-        "Training is in bf16 or fp32, and never quantised.": "fp16 load_in_4bit load_in_8bit",
-        _ADAMW: "optim=adamw_torch optim=adamw_torch_fused optim_args",
+        "Training is in bf16 or fp32, and the only quantization is nf4.": "fp16 load_in_8bit",
+        "The optimiser has no such option.": "optim_args",
         "The reference stays the initial policy.": "sync_ref_model",
         "The loss has no such term.": "top_entropy_quantile=1 use_adaptive_entropy off_policy_mask_threshold router_aux_loss_coef neftune_noise_alpha sapo_* vespo_*",
         "Rewards are summed, and then normalised.": "multi_objective_aggregation=sum_then_normalize",
@@ -266,6 +270,7 @@ VERL = Framework(
         "trainer.save_freq": Key("checkpoint.frequency", -1, "Null leaves only the saves by the clock and at the end."),
         "trainer.max_actor_ckpt_to_keep": Key("checkpoint.keep_latest", int),
 
+        "actor.optim.optimizer": Key("optimizer", "AdamW", _ADAMW),
         "actor.optim.lr": Key("lr", 1e-6),
         "actor.optim.lr_warmup_steps": Key("lr_warmup_steps", -1, "That counts optimiser steps, not iterations."),
         "actor.optim.lr_warmup_steps_ratio": Key("lr_warmup_ratio", 0.0, "For a number of steps, use lr_warmup_steps."),
@@ -313,6 +318,7 @@ VERL = Framework(
         "rollout.tensor_model_parallel_size": Key("tensor_parallel_size", 2, _TP),
         "trainer.n_gpus_per_node": Key("num_learners", 8, _LEARNERS),
         "trainer.nnodes": Key("num_learners", 1, _LEARNERS),
+        "actor.ulysses_sequence_parallel_size": Key("sequence_parallel_size", 1, _TP),
         "actor.strategy": Key("sharding", "fsdp", "It is ddp or fsdp."),
         "actor.fsdp_config.optimizer_offload": Key("offload", False),
     },
@@ -330,6 +336,7 @@ VERL = Framework(
         "actor.optim.warmup_style": "actor.optim.lr_scheduler_type",
         "actor.optim.lr_decay_style": "actor.optim.lr_scheduler_type",
         "actor.optim.clip_grad": "actor.grad_clip",
+        "actor.fsdp_config.ulysses_sequence_parallel_size": "actor.ulysses_sequence_parallel_size",
         "actor.megatron.optimizer_offload": "actor.fsdp_config.optimizer_offload",
     },
     missing={
@@ -347,7 +354,6 @@ VERL = Framework(
         "Sampling has no such option.": "rollout.ignore_eos rollout.quantization rollout.over_sample_rate",
         "Groups are filtered by their task reward.": "algorithm.filter_groups.metric=acc algorithm.filter_groups.metric=score algorithm.filter_groups.metric=seq_reward",
         "Pass it to your reward as an option.": "*sandbox_fusion.* reward_model.reward_kwargs.*",
-        _ADAMW: "actor.optim.optimizer=AdamW actor.optim.optimizer=adam actor.optim.optimizer=adamw",
         "The schedule has no such option.": "actor.optim.num_cycles=0.5 actor.optim.lr_warmup_init",
         "Use `rllib-llm eval`.": "trainer.val_only",
         _RESUME: "trainer.resume_from_path",
@@ -360,7 +366,9 @@ VERL = Framework(
         "All randomness derives from seed.": "rollout.seed actor.data_loader_seed *.full_determinism",
         "The vision tower is always frozen.": "actor.freeze_vision_tower",
         "With an eval_dataset and an evaluation_interval, the run evaluates before its first update.": "trainer.val_before_train",
-        "The learners use FSDP, with no other parallelism.": "*.megatron.* *.veomni.* *.torchtitan.* actor.engine.* *.fsdp_config.* *ulysses_sequence_parallel_size *model_engine actor@* actor.optim.override_optimizer_config.*offload* actor.optim.override_optimizer_config.overlap_* actor.optim.override_optimizer_config.use_precision_aware_optimizer",
+        "optimizer alone decides which library is used.": "actor.optim.optimizer_impl",
+        "The actor's size holds for every model.": "*ulysses_sequence_parallel_size",
+        "The learners use FSDP, and no other parallelism but sequence_parallel_size.": "*.megatron.* *.veomni.* *.torchtitan.* actor.engine.* *.fsdp_config.* *model_engine actor@* actor.optim.override_optimizer_config.*offload* actor.optim.override_optimizer_config.overlap_* actor.optim.override_optimizer_config.use_precision_aware_optimizer",
         "vLLM is set up from the other settings. engine_kwargs changes its arguments.": "rollout.gpu_memory_utilization rollout.engine_kwargs.* rollout.enable_* rollout.enforce_eager rollout.free_cache_engine rollout.max_* rollout.*_parallel_size rollout.load_format rollout.layered_summon rollout.mode rollout.dtype rollout.cudagraph_* rollout.checkpoint_engine.* rollout.multi_stage_wake_up rollout.skip_tokenizer_init rollout.calculate_log_probs",
         _SPEED: "*micro_batch_size* *log_prob_* *max_token_len_per_gpu ref.* critic.* *.use_remove_padding *.use_torch_compile *.use_shm model.use_liger model.*fused_kernel* model.enable_activation_offload model.lora.merge actor.entropy_checkpointing actor.entropy_from_* actor.use_prefix_grouper actor.pad_to_length hybrid_engine nccl_timeout data.*_workers data.val_batch_size data.gen_batch_size data.return_* data.image_patch_size reward_model.rollout.* reward_model.num_workers reward_model.enable_resource_pool reward_model.nnodes reward_model.n_gpus_per_node rollout.agent.num_workers model.tiled_mlp.* reward_model.use_reward_loop trainer.balance_batch trainer.device trainer.use_legacy_worker_impl trainer.use_v1 ray_kwargs.* transfer_queue.* hydra.*",
         _REMOTE_CODE: "*.trust_remote_code",

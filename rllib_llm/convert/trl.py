@@ -26,6 +26,11 @@ _DECAYS = {
     **dict.fromkeys(_COSINES, "cosine_after_warmup"),
     **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
 }
+_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"), "adamw"),
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit"), "adamw_8bit"),
+    "paged_adamw_8bit": "adamw_8bit",
+}
 _LOGGING_STEPS = 10
 
 
@@ -47,7 +52,7 @@ def from_trl(content: Mapping[Any, Any]) -> Draft:
     draft.copy_plain_keys()
     steps_per_iteration = _batches(draft)
     _length(draft, steps_per_iteration)
-    for step in (_model, _lora, _data, set_rewards, _optimiser, _loss, _layout):
+    for step in (_model, _lora, _quantization, _data, set_rewards, _optimiser, _loss, _layout):
         step(draft)
     _evaluation_and_saving(draft, steps_per_iteration)
     common.require(draft, "model_name_or_path", "dataset_name", "reward_funcs")
@@ -134,6 +139,14 @@ def _lora(draft: Draft) -> None:
         draft.differs("TRL's lora_dropout is 0.05 by default. Here dropout is always off.")
 
 
+def _quantization(draft: Draft) -> None:
+    switch, kind = "load_in_4bit", "bnb_4bit_quant_type"
+    if draft[switch] and draft["use_peft"]:
+        draft.set("quantization", draft.choose(kind, {"nf4": "nf4"}), switch, kind)
+    elif draft[switch]:
+        draft.differs("Left out. Without use_peft, the weights are trained unquantised.", switch)
+
+
 def _data(draft: Draft) -> None:
     name, config = "dataset_name", "dataset_config"
     if draft["datasets"]:
@@ -173,6 +186,7 @@ def _hub_id(name: str, config: str | None, split: str) -> str:
 
 
 def _optimiser(draft: Draft) -> None:
+    draft.set("optimizer", draft.choose("optim", _OPTIMIZERS), "optim")
     draft.set("adam_betas", [draft["adam_beta1"], draft["adam_beta2"]], "adam_beta1", "adam_beta2")
     draft.set("grad_clip", positive(draft["max_grad_norm"]), "max_grad_norm")
     if draft["weight_decay"]:
@@ -237,7 +251,11 @@ def _layout(draft: Draft) -> None:
     common.set_learners(draft, learners, ("num_processes",))
     launcher = re.search("zero|fsdp", draft["accelerate_config"])
     if learners > 1 and (draft["fsdp"] or draft["deepspeed"] or launcher):
-        draft.set("sharding", "fsdp", "fsdp", "deepspeed", "accelerate_config")
+        keys = "fsdp", "deepspeed", "accelerate_config"
+        if "quantization" in draft.values:
+            draft.note(Topic.HARMLESS, "Each learner holds the whole quantised model.", *keys)
+        else:
+            draft.set("sharding", "fsdp", *keys)
     is_vllm = common.set_engine(draft, draft["use_vllm"], "use_vllm")
     if draft["use_vllm"] and draft["vllm_mode"] == "server":
         draft.set("num_env_runners", 1, "vllm_mode")

@@ -29,6 +29,10 @@ _KL_ESTIMATORS = {"low_var_kl": "k3", "k3": "k3", "mse": "k2", "k2": "k2"}
 # A plus gives the estimate the gradient of k2, and k1 has none to be expected in the loss.
 _KL_IN_LOSS = _KL_ESTIMATORS | {f"{name}+": "k2" for name in ("kl", "k1", *_KL_ESTIMATORS)}
 _KL_IN_REWARD = {"kl": "k1", "k1": "k1"} | _KL_ESTIMATORS
+_OPTIMIZERS = {
+    **dict.fromkeys(("AdamW", "adamw", "adam"), "adamw"),
+    **dict.fromkeys(("AdamW8bit", "PagedAdamW8bit"), "adamw_8bit"),
+}
 _DECAYS = {"constant": "constant", "cosine": "cosine_after_warmup", "linear": "linear"}
 
 
@@ -43,7 +47,7 @@ def from_verl(text: str, assignments: Mapping[str, str]) -> Draft:
         draft.differs("An iteration takes one mini-batch.", "data.train_batch_size")
     draft.copy_plain_keys()
     objective = _advantage, _loss, _correction, _kl
-    for step in (_lora, _prompts, _reward, _evaluation, _updates, *objective, _layout):
+    for step in (_lora, _prompts, _reward, _evaluation, _updates, _optimiser, *objective, _layout):
         step(draft)
     common.require(draft, "model.path", "data.train_files")
     common.note_kept_checkpoints(draft)
@@ -93,6 +97,11 @@ def _lora(draft: Draft) -> None:
         draft.set("lora_alpha", draft[alpha], alpha)
         targets = draft["model.target_modules"] or "all-linear"
         draft.set("lora_target_modules", targets, "model.target_modules")
+
+
+def _optimiser(draft: Draft) -> None:
+    key = "actor.optim.optimizer"
+    draft.set("optimizer", draft.choose(key, _OPTIMIZERS), key)
 
 
 def _prompts(draft: Draft) -> None:
@@ -313,6 +322,11 @@ def _layout(draft: Draft) -> None:
     nodes, per_node = "trainer.nnodes", "trainer.n_gpus_per_node"
     learners = draft.count(nodes) * draft.count(per_node)
     common.set_learners(draft, learners, (nodes, per_node))
+    ulysses = "actor.ulysses_sequence_parallel_size"
+    size = math.gcd(draft.count(ulysses), learners)
+    if size != draft[ulysses]:
+        draft.note(Topic.HARMLESS, f"It must divide {learners} learners, so it is {size}.", ulysses)
+    draft.set("sequence_parallel_size", size, ulysses)
     if learners > 1:
         draft.set("sharding", "fsdp", "actor.strategy")
         draft.set("colocate", True)

@@ -30,6 +30,7 @@ class CpuKernels:
     decode = staticmethod(attention.decode)
     logprobs = staticmethod(logprobs.sliced_logprobs)
     multiply = staticmethod(products.forward_product)
+    multiply_back = staticmethod(products.rows_gradient)
     accumulating_in_place = staticmethod(linear.accumulating_in_place)
     layers_unchanged = staticmethod(layer.layers_unchanged)
     exact_fit_allocator = staticmethod(allocator.exact_fit)

@@ -13,13 +13,11 @@ from torch import Tensor
 from rllib_llm.errors import ConfigError, ModelError
 from rllib_llm.modeling.files import stored_shards
 from rllib_llm.modeling.loading import beyond_the_text, empty_model
-from rllib_llm.modeling.lora import add_lora, base_weights_in, expert_stacks
+from rllib_llm.modeling.lora import PLAIN_INITS, add_lora, base_weights_in, expert_stacks
 from rllib_llm.modeling.picture_processor import PictureProcessor
 from rllib_llm.modeling.source import ModelSpec
 
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-# With the others, such as PiSSA, peft changes the base weights whenever it loads the adapter.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "lora_ga")
 
 
 class VllmAdapter:
@@ -69,7 +67,7 @@ def _refuse_variants(adapter: str) -> None:
     config = peft.PeftConfig.from_pretrained(adapter)
     if type(config) is not peft.LoraConfig:
         raise _refusal(adapter, f"is a {type(config).__name__}")
-    if config.init_lora_weights not in _PLAIN_INITS:
+    if config.init_lora_weights not in PLAIN_INITS:
         raise _refusal(adapter, f"has init_lora_weights: {config.init_lora_weights}")
     for field in dataclasses.fields(config):
         if field.metadata.get("is_lora_variant") and getattr(config, field.name):

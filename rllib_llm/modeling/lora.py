@@ -7,12 +7,15 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from rllib_llm.errors import ModelError, first_line
+from rllib_llm.modeling.low_bit import hush_bitsandbytes
 from rllib_llm.modeling.mixers import recurrent_modules
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.modeling.text_names import has_other_modalities, moved_prefixes, path_of, renamed
 
 ALL_LINEAR, EXPERTS = "all-linear", "experts"
 SAVED_PREFIX = "base_model.model."
+# With the others, such as PiSSA, peft changes the base weights whenever it loads the adapter.
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "lora_ga")
 # These need peft's own forward pass, or add layers that the checkpoint has no place for.
 _UNSUPPORTED_SETTINGS = (
     "is_prompt_learning",
@@ -30,10 +33,13 @@ def add_lora(model: Any, spec: ModelSpec) -> Any:
 
     A model without weights gets a saved adapter's layers, but not its values.
     """
+    hush_bitsandbytes()  # peft imports it wherever it is installed.
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(spec.seed)
             adapter = spec.lora_adapter
+            if adapter and spec.quantization:
+                _check_leaves_base_alone(adapter)
             wrapper = _add_saved(model, adapter) if adapter else _add_new(model, spec)
         for path in never_called(model):  # DDP would wait for their gradients.
             layer = model.get_submodule(path).requires_grad_(False)
@@ -162,6 +168,15 @@ def _add_saved(model: Any, adapter: str) -> Any:
         key_mapping={rf"^{re.escape(old)}(?=\.)": new for old, new in moves.items()} or None,
         strict_adapter_check="error",  # By default peft only warns of tensors that it leaves out.
     )
+
+
+def _check_leaves_base_alone(adapter: str) -> None:
+    """Some kinds rewrite the base weights as they load, which a packed layer would not notice."""
+    import peft
+
+    start = getattr(peft.PeftConfig.from_pretrained(adapter), "init_lora_weights", True)
+    if start not in PLAIN_INITS:
+        raise ValueError(f"Its start ({start}) changes weights that quantization has packed")
 
 
 def _saved_weights(adapter: str) -> dict[str, torch.Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rllib_llm.errors import CheckpointError, ConfigError
 from rllib_llm.modeling.policy import Policy
+from rllib_llm.training.adamw_8bit import CODES, MOMENTS, SCALES, RowwiseAdamW8bit
 from rllib_llm.training.parallel import sharded_like, whole
 
 Gradients = dict[Tensor, Any]
@@ -34,14 +35,15 @@ class StepSettings:
 
 
 def default_adamw(
-    policy: Policy, settings: StepSettings, weights: Sequence[Tensor]
-) -> torch.optim.AdamW:
+    policy: Policy, settings: StepSettings, weights: Sequence[Tensor], kind: str = "adamw"
+) -> torch.optim.Optimizer:
     """Its two groups, the actor's and the value head's, follow the settings of each step."""
     in_head = set(policy.value_head.parameters() if policy.value_head else ())
     critic = [weight for weight in weights if weight in in_head]
     actor = [weight for weight in weights if weight not in in_head]
     groups = [{"params": actor, _ROLE: "actor"}, {"params": critic, _ROLE: "critic"}]
-    adamw = torch.optim.AdamW(groups, fused=True)
+    is_8bit = kind == "adamw_8bit"
+    adamw = RowwiseAdamW8bit(groups) if is_8bit else torch.optim.AdamW(groups, fused=True)
     _follow(adamw.param_groups, settings)
     return adamw
 
@@ -94,8 +96,10 @@ class Optimizer:
         Made after it, they would fill the memory that it has freed, and the next would need more.
         """
         for weight, (optimizer, group) in self._owners.items():
-            if weight.is_cpu and _ROLE in group and not optimizer.state.get(weight):
-                moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+            if weight.is_cpu and isinstance(optimizer, RowwiseAdamW8bit):
+                optimizer.reserve(weight)
+            elif weight.is_cpu and _ROLE in group and not optimizer.state.get(weight):
+                moments = {key: torch.zeros_like(weight) for key in MOMENTS}
                 optimizer.state[weight] = {"step": torch.zeros(()), **moments}
 
     def learning_rate(self, settings: StepSettings) -> float:
@@ -155,10 +159,11 @@ class Optimizer:
             if (weight := self._weights.get(name)) is None:
                 continue  # A subclass's optimiser may cover fewer weights than the saved one.
             optimizer, group = self._owners[weight]
+            _check_precision(optimizer, key)
             state = optimizer.state[weight]
             if key.endswith(_NUMBER):
                 state[key.removesuffix(_NUMBER)] = tensor.item()
-            elif tensor.shape == weight.shape:
+            elif _follows_weight(key, tensor, weight):
                 # The first release trained unpacked MXFP4 weights in bf16, and saved such moments.
                 dtype = weight.dtype if type(optimizer) is torch.optim.AdamW else None
                 state[key] = sharded_like(tensor, weight).to(weight.device, dtype, copy=True)
@@ -211,8 +216,26 @@ class Optimizer:
         for weight in weights:
             state = self._owners[weight][0].state.get(weight, {})
             for key, value in state.items():
-                if isinstance(value, Tensor) and value.shape == weight.shape:
+                if isinstance(value, Tensor) and _follows_weight(key, value, weight):
                     state[key] = value.to("cpu" if to_host else weight.device)
+
+
+def _follows_weight(key: str, state: Tensor, weight: Tensor) -> bool:
+    """Whether this part of a weight's state is sharded as the weight is, and may be offloaded."""
+    return state.shape == weight.shape or key in SCALES
+
+
+def _check_precision(optimizer: torch.optim.Optimizer, key: str) -> None:
+    """The two kinds of AdamW cannot go on from each other's state."""
+    if isinstance(optimizer, RowwiseAdamW8bit):
+        is_foreign = key not in (f"step{_NUMBER}", *MOMENTS, *CODES, *SCALES)
+    else:
+        is_foreign = type(optimizer) is torch.optim.AdamW and key in (f"step{_NUMBER}", *CODES)
+    if is_foreign:
+        raise CheckpointError(
+            "This state is another optimiser's. Set optimizer as it was, or restore a checkpoint, "
+            "after which a new optimiser starts afresh."
+        )
 
 
 def _follow(groups: Iterable[dict[str, Any]], settings: StepSettings) -> None:

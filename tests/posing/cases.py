@@ -17,8 +17,9 @@ from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.modeling.transfer import on_device
+from rllib_llm.training.adamw_8bit import moment_bytes
 from rllib_llm.training.objective import Objective
-from rllib_llm.training.optimizer import Optimizer, StepSettings
+from rllib_llm.training.optimizer import Optimizer, StepSettings, default_adamw
 from rllib_llm.training.reference import initial_adapter, separate_model
 from rllib_llm.training.samples import Sample, gather
 from rllib_llm.training.update import Updater, UpdateRequest
@@ -26,6 +27,7 @@ from tests.architectures import save_architecture
 from tests.engines.test_engines import finish, generate, requests_for
 from tests.plain import branching_sequences, plain_outputs, sequence_of, stock_model
 from tests.posing.device import CPU, DEVICE, MixedDevices, posing
+from tests.posing.memory import device_memory
 
 BF16, LORA, PLAIN = {"precision": "bf16"}, {"lora_rank": 4}, {"prefix_tree": False}
 CRITIC, CHECKPOINTING = {"has_value_head": True}, {"activation_checkpointing": True}
@@ -172,6 +174,24 @@ def test_how_often_an_engine_waits(waits, spec_of, options, limit):
 )
 def test_how_often_an_update_waits(waits, spec_of, options, limit):
     assert waits_per_micro_batch(spec_of("llama", options | CHECKPOINTING), waits) <= limit
+
+
+@pytest.mark.parametrize("kind", ["adamw", "adamw_8bit"])
+def test_offload_lowers_the_steps_peak_and_changes_nothing_else(waits, spec_of, kind):
+    peaks, results = [], []
+    for offload in (True, False):
+        policy = policy_on(DEVICE, spec_of("wide_llama", {}))
+        weights = list(policy.trainable_weights().values())
+        optimizer = Optimizer(policy, offload, [default_adamw(policy, STEP, weights, kind)])
+        with device_memory() as memory:
+            for _ in range(2):
+                for weight in weights:
+                    weight.grad = weight.detach().clone()
+                optimizer.step(STEP)
+        peaks.append(memory.peak)
+        results.append([weight.cpu() for weight in weights])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+    assert peaks[1] - peaks[0] > 0.8 * sum(moment_bytes(w.shape, kind) for w in weights)
 
 
 class TestPlantedMistakes:

@@ -1,0 +1,24 @@
+# The lora test, on weights that are held in 4 bits.
+nf4:
+  run: GRPO
+  stop: {training_iteration: 14}
+  pass_criteria:
+    evaluation/initial_score/mean: {max: 0.2}
+    evaluation/score/mean: 0.7
+    rollout/logprob_gap: {max: 1e-3}
+  checkpoint: {at_end: false, keep_best: 0}
+  config:
+    model_id: HuggingFaceTB/SmolLM2-135M-Instruct
+    dataset: ../../tune_configs/extraction.py:training_rows
+    eval_dataset: ../../tune_configs/extraction.py:held_out_rows
+    reward: ../../tune_configs/extraction.py:answer_share
+    eval_reward: exact_match
+    evaluation_interval: 14
+    eval_num_prompts: 40
+    export_at_end: false
+    max_response_tokens: 12
+    overlong_buffer_tokens: 6  # a length penalty makes a smaller batch do
+    num_unique_prompts_per_iter: 4
+    lr: 5e-4
+    lora_rank: 8
+    quantization: nf4
