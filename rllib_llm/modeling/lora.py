@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from rllib_llm.errors import ModelError, first_line
 from rllib_llm.modeling.low_bit import hush_bitsandbytes
 from rllib_llm.modeling.mixers import recurrent_modules
+from rllib_llm.modeling.nf4 import is_packed
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.modeling.text_names import has_other_modalities, moved_prefixes, path_of, renamed
 
@@ -39,7 +40,7 @@ def add_lora(model: Any, spec: ModelSpec) -> Any:
             torch.manual_seed(spec.seed)
             adapter = spec.lora_adapter
             if adapter and spec.quantization:
-                _check_leaves_base_alone(adapter)
+                _check_leaves_packed_layers_alone(model, adapter)
             wrapper = _add_saved(model, adapter) if adapter else _add_new(model, spec)
         for path in never_called(model):  # DDP would wait for their gradients.
             layer = model.get_submodule(path).requires_grad_(False)
@@ -170,13 +171,16 @@ def _add_saved(model: Any, adapter: str) -> Any:
     )
 
 
-def _check_leaves_base_alone(adapter: str) -> None:
+def _check_leaves_packed_layers_alone(model: Any, adapter: str) -> None:
     """Some kinds rewrite the base weights as they load, which a packed layer would not notice."""
     import peft
 
     start = getattr(peft.PeftConfig.from_pretrained(adapter), "init_lora_weights", True)
     if start not in PLAIN_INITS:
         raise ValueError(f"Its start ({start}) changes weights that quantization has packed")
+    packed = {f"{path}.weight" for path, layer in model.named_modules() if is_packed(layer)}
+    if replaced := packed & base_weights_in(adapter).keys():
+        raise ValueError(f"It brings its own {min(replaced)}, which quantization has packed")
 
 
 def _saved_weights(adapter: str) -> dict[str, torch.Tensor]:

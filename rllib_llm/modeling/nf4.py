@@ -104,6 +104,10 @@ class Nf4Conv1D(Conv1D):
         return output
 
 
+def is_packed(layer: nn.Module) -> bool:
+    return isinstance(layer, Nf4Linear | Nf4Conv1D)
+
+
 def layers_to_pack(model: Any) -> dict[str, Any]:
     """The language model's linear layers by path, but for its head and any that share a weight.
 

@@ -106,9 +106,10 @@ def test_what_cannot_be_packed_is_refused(tiny_model, tmp_path, tmp_path_factory
 
     refused(save_architecture("qwen3_moe", tmp_path_factory), "stacked experts")
 
-    config = peft.LoraConfig(r=2, init_lora_weights="pissa")
-    peft.get_peft_model(stock_model(tiny_model), config).save_pretrained(tmp_path / "pissa")
-    refused(tiny_model, "pissa.*changes weights", lora_rank=0, lora_adapter=str(tmp_path / "pissa"))
+    for options in ({"init_lora_weights": "pissa"}, {"modules_to_save": ["down_proj"]}):
+        wrapper = peft.get_peft_model(stock_model(tiny_model), peft.LoraConfig(r=2, **options))
+        wrapper.save_pretrained(adapter := str(tmp_path / "adapter"))
+        refused(tiny_model, "quantization has packed", lora_rank=0, lora_adapter=adapter)
 
     copy = Path(shutil.copytree(tiny_model, tmp_path / "copy"))
     tensors = safetensors.torch.load_file(Path(tiny_model, "model.safetensors"))
@@ -117,6 +118,9 @@ def test_what_cannot_be_packed_is_refused(tiny_model, tmp_path, tmp_path_factory
     refused(copy, "no matrix of 64 x 32 for model.layers.1.mlp.up_proj")
 
     settings = json.loads((copy / "config.json").read_text())
-    settings["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    (copy / "config.json").write_text(json.dumps(settings))
-    refused(copy, "quantised already")
+    for packing, message, quantization in (
+        ({"quant_method": "fp8"}, "quantised already", "nf4"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "set quantization: nf4", None),
+    ):
+        (copy / "config.json").write_text(json.dumps(settings | {"quantization_config": packing}))
+        refused(copy, message, quantization=quantization)
