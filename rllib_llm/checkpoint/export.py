@@ -31,8 +31,9 @@ from rllib_llm.modeling.files import (
     is_template,
     split_revision,
 )
-from rllib_llm.modeling.loading import load_model
+from rllib_llm.modeling.loading import load_in_pieces
 from rllib_llm.modeling.lora import add_lora, base_weights_in
+from rllib_llm.modeling.nf4 import round_to_nf4
 from rllib_llm.modeling.piecewise import on_disk
 from rllib_llm.modeling.source import ModelSpec, inspect_model
 from rllib_llm.modeling.text_names import path_of
@@ -114,7 +115,9 @@ def _write_model(
     dtype: str,
     folder: Path,
 ) -> None:
-    model = load_model(spec.model_id, keep=functools.partial(on_disk, folder))
+    model = load_in_pieces(spec.model_id, functools.partial(on_disk, folder))
+    if spec.quantization and merge_lora:  # The adapter has learned on the rounded weights.
+        round_to_nf4(model)
     wrapper = add_lora(model, spec) if spec.uses_lora else None
     parameters = dict(model.named_parameters(prefix="model"))
     with torch.no_grad():

@@ -99,6 +99,13 @@ def auto_class_for(config: Any) -> Any:
             f"{config.name_or_path!r} lets text attend to later text "
             "(use_bidirectional_attention). Choose a causal language model."
         )
+    packing = getattr(config, "quantization_config", None)
+    if isinstance(packing, dict) and packing.get("load_in_4bit"):
+        # On some CPUs, the library's layers would pass no gradient on.
+        raise ModelError(
+            f"{config.name_or_path!r} was saved in bitsandbytes' 4 bits. Give the model that it "
+            "was made from, and set quantization: nf4."
+        )
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     is_declared = causal is not None and causal.__name__ in (config.architectures or ())
     if not config.is_encoder_decoder:

@@ -105,7 +105,7 @@ def check_bf16(rank, folder):
     for rank_of_lora in (0, 2):
         spec = ModelSpec(folder, rank_of_lora, precision="bf16")
         layout = ParallelLayout(2, True, 2, rank)
-        policy = compare(spec, layout, branching_sequences(), WHOLE, tolerance=0.5)
+        policy = compare(spec, layout, branching_sequences(), WHOLE, tolerance=0.2)
         assert {weight.dtype for weight in policy.trainable_weights().values()} == {torch.float32}
         gathered = set()
         policy.model.get_decoder().layers[0].mlp.register_forward_pre_hook(
