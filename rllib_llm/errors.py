@@ -38,6 +38,10 @@ class CheckpointError(UserError):
     """A checkpoint cannot be written or read."""
 
 
+class OutOfMemoryError(UserError, RuntimeError):
+    """A device or a host has run out of memory. Like torch's own, it is a `RuntimeError`."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known name; or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

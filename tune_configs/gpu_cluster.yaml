@@ -1,5 +1,5 @@
 # Four nodes of eight 80 GB GPUs: two generate while two train. Give --output a shared folder or a
-# URI. It has not been run on a GPU. docs/scaling.md has the memory arithmetic.
+# URI. It has not been run on a GPU. docs/memory.md has the memory arithmetic.
 gpu-cluster:
   run: GRPO
   stop: {epochs: 2}

@@ -1,5 +1,5 @@
 # One node of eight 80 GB GPUs, each with a shard of the learner and a whole vLLM. It has not been
-# run on a GPU. docs/scaling.md has the memory arithmetic.
+# run on a GPU. docs/memory.md has the memory arithmetic.
 gpu-node:
   run: GRPO
   stop: {epochs: 2}

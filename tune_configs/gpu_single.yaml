@@ -1,5 +1,5 @@
 # One GPU of 80 GB, on which vLLM and the learner take turns. It has not been run on a GPU.
-# docs/scaling.md has the memory arithmetic.
+# docs/memory.md has the memory arithmetic.
 gpu-single:
   run: GRPO
   stop: {epochs: 2}

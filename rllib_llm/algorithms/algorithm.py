@@ -1,5 +1,6 @@
 """The RLlib Algorithm that GRPO, DAPO and TextPPO are presets of. Start at `training_step`."""
 
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -9,7 +10,7 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -22,6 +23,7 @@ from ray.tune import PlacementGroupFactory
 from rllib_llm.algorithms import hooks, progress_csv, ray_private, results, shipping
 from rllib_llm.algorithms.config import TextAlgorithmConfig
 from rllib_llm.algorithms.learners import KINDS, Learners, UpdateResult, WeightPublisher
+from rllib_llm.algorithms.out_of_memory import Phase, explained
 from rllib_llm.algorithms.placement import (
     bundles_for,
     check_cluster_has,
@@ -31,6 +33,7 @@ from rllib_llm.algorithms.placement import (
 from rllib_llm.algorithms.portable_values import DATASET_KEYS, InMemory, launch_directory
 from rllib_llm.algorithms.runners import Runners
 from rllib_llm.algorithms.sample_request import Requester, SampleRequest
+from rllib_llm.algorithms.sizing import decide_on_checkpointing
 from rllib_llm.algorithms.streaming import StreamingCollector
 from rllib_llm.checkpoint.format import Checkpoint, DamagedCheckpointError, write_checkpoint
 from rllib_llm.checkpoint.history import new_checkpoint_folder
@@ -146,7 +149,8 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         if self.resolved.evaluation_interval and not self._evaluation:
             self.evaluate()
         self._stopwatch = results.Stopwatch()
-        from_rllib = super().step()  # It runs `training_step`, and then `evaluate` if that is due.
+        with self._explaining_memory_errors():
+            from_rllib = super().step()  # It runs `training_step`, and `evaluate` if that is due.
         from_rllib.pop("evaluation", None)
         result: dict[str, Any] = flatten(from_rllib) | self._latest
         if self._needs_last_evaluation(result, self.counters.seconds + time.perf_counter() - start):
@@ -170,7 +174,8 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         """Plays every held-out prompt. The keys are those of `train()`'s results."""
         start = time.perf_counter()
         self._fire("on_evaluate_start")
-        groups = self.rollouts.evaluate(self.task.held_out_prompts())
+        with self._explaining_memory_errors("sampling"):
+            groups = self.rollouts.evaluate(self.task.held_out_prompts())
         self.run_log.note_failures(groups.sampled)
         measured = self.task.held_out_metrics(groups.sampled) | results.logged_numbers(groups)
         initial = self._evaluation.get("evaluation/initial_score/mean", measured["score/mean"])
@@ -203,6 +208,19 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
             f"{failed} of {total} episodes failed, which is above max_failure_ratio, so training "
             f"stops.{saved} The first failure was on {errors[0]}"
         )
+
+    @contextlib.contextmanager
+    def _explaining_memory_errors(self, phase: Phase | None = None) -> Iterator[None]:
+        """Without a phase, it is the one that the iteration has reached."""
+        try:
+            yield
+        except Exception as error:
+            laps = self._stopwatch.laps
+            if phase is None:
+                phase = "updating" if "adv" in laps else "scoring" if laps else "sampling"
+            if clearer := explained(error, phase, self.resolved, self.task):
+                raise clearer from error
+            raise
 
     def _fire(self, callback: str, **arguments: Any) -> None:
         make_callback(
@@ -261,7 +279,11 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         self._latest = {}
         self._needs_rewind, self._needs_export = True, False
 
-        self._start_actors(config)
+        with self._explaining_memory_errors("loading"):
+            self._start_actors(config)
+        if note := decide_on_checkpointing(self.resolved, self.task, self.learners):
+            self.resolved = self.resolved.changed(activation_checkpointing=True)
+            self.run_log.note(note)
         self.rollouts = self._new_collector()
         notes = [*self.task.notes, *self.learners.info.notes, *self.runners.notes()]
         for note in notes if self._trial else [*notes, *notes_outside_tune(config)]:
@@ -361,7 +383,8 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         }
         tensors = {str(kind): self.learners.read_state(kind) for kind in KINDS}
         for_rllib = self.config.rllib_checkpoint_files(ray_private.as_written(type(self)))
-        write_checkpoint(folder, description, tensors, for_rllib)
+        with self._explaining_memory_errors("saving"):
+            write_checkpoint(folder, description, tensors, for_rllib)
         return folder.path if folder.is_local else str(path)
 
     def restore_from_path(self, path: Location, *, filesystem: Any = None, **_: Any) -> None:
@@ -381,7 +404,8 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
             checkpoint.verify()
         state = RunState.from_manifest(checkpoint.manifest)
         try:
-            self.learners.load(tensors, state.counters.turns)
+            with self._explaining_memory_errors("loading"):
+                self.learners.load(tensors, state.counters.turns)
         except DamagedCheckpointError:
             if is_untrained:
                 self.learners.restore_initial_state()
@@ -421,7 +445,7 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         With `merge_lora=False`, a LoRA run writes only its adapter.
         """
         folder = Folder.at(directory)
-        self.learners.export(folder, merge_lora, dataclasses.asdict(self.counters))
+        self._export(folder, merge_lora)
         return folder.path if folder.is_local else str(directory)
 
     def export_model(self, export_formats: Any, export_dir: str | None = None) -> dict[str, str]:
@@ -431,8 +455,12 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         folder = (self._trial or Folder.at(self.logdir)) / MODEL_FOLDER
         if self.resolved.export_at_end or not self._trial:
             self._needs_export = False
-            self.learners.export(folder, True, dataclasses.asdict(self.counters))
+            self._export(folder, merge_lora=True)
         return {"model": folder.path}
+
+    def _export(self, folder: Folder, merge_lora: bool) -> None:
+        with self._explaining_memory_errors("saving"):
+            self.learners.export(folder, merge_lora, dataclasses.asdict(self.counters))
 
     def _run_state(self) -> RunState:
         return RunState(self.counters, self._evaluation, self.prompts.get_state())

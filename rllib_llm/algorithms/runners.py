@@ -161,8 +161,9 @@ def time_limit_s(expected_s: float) -> float:
 
 def kept_dying() -> RuntimeError:
     return RuntimeError(
-        f"Runners died or hung {MAX_ATTEMPTS} times on the same prompts. They may lack memory, "
-        "or sample_timeout_s may be too short. Ray's worker logs have the cause."
+        f"Runners died or hung {MAX_ATTEMPTS} times on the same prompts. They may lack memory "
+        "while sampling: try a lower max_concurrent_episodes, or fewer num_env_runners on each "
+        "node. Or sample_timeout_s may be too short. Ray's worker logs have the cause."
     )
 
 

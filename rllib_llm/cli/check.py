@@ -15,6 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu", action="store_true", help="check it as for a machine with GPUs and vLLM"
     )
+    parser.add_argument(
+        "--device",
+        metavar="GPU",
+        help="like --gpu, for a GPU such as H100 or 24GB (default: this machine's, or else H100)",
+    )
+    parser.add_argument(
+        "--gpus-per-node", type=int, metavar="N", help="(default: this machine's, or else 8)"
+    )
+    parser.add_argument("--host-memory", metavar="SIZE", help="of each node, such as 512GB")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,11 +35,14 @@ def run(arguments: argparse.Namespace) -> int:
     quiet()
 
     from rllib_llm.experiments.inspection import inspect_experiment
+    from rllib_llm.experiments.machine import Machine
 
+    machine = Machine.described(arguments.device, arguments.gpus_per_node, arguments.host_memory)
+    wants_gpus = bool(arguments.gpu or arguments.device or arguments.gpus_per_node)
     topics: Counter[str] = Counter()
     for experiment in experiments:
         print(f"{plain(experiment.name)}: {plain(experiment.spec.run)}")
-        for finding in inspect_experiment(experiment, arguments.output, arguments.gpu):
+        for finding in inspect_experiment(experiment, arguments.output, machine, wants_gpus):
             first, *rest = plain_lines(finding.text)
             print(f"{finding.topic:10}{first}", *(f"{'':10}{line}" for line in rest), sep="\n")
             topics[finding.topic] += 1

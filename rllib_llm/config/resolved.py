@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from rllib_llm.config.batch_sizes import NAMES, BatchSizes, derive_batch_sizes
@@ -14,6 +14,7 @@ from rllib_llm.modeling.files import with_revision
 from rllib_llm.modeling.source import ModelSpec, base_model_of
 from rllib_llm.training.advantages import ESTIMATORS, Estimator
 from rllib_llm.training.losses import POLICY_LOSSES
+from rllib_llm.training.memory import MOMENT_BYTES
 from rllib_llm.training.objective import Objective
 from rllib_llm.training.optimizer import StepSettings
 from rllib_llm.training.parallel import ParallelLayout
@@ -73,6 +74,20 @@ class ResolvedConfig(Settings):
     def layout(self) -> ParallelLayout:
         is_sharded = self.sharding == "fsdp"
         return ParallelLayout(max(self.num_learners, 1), is_sharded, self.sequence_parallel_size)
+
+    @property
+    def leaves_checkpointing_open(self) -> bool:
+        return self.activation_checkpointing is not False and not self.activation_checkpointing
+
+    @property
+    def moment_bytes_on_device(self) -> int:
+        """For each trained weight, between steps. On a CPU there is nowhere to offload them."""
+        return 0 if self.offload and self.num_gpus_per_learner else MOMENT_BYTES[self.optimizer]
+
+    def changed(self, **values: Any) -> Self:
+        """For keys from which nothing but the model's spec is derived."""
+        in_spec = {key: values[key] for key in values.keys() & vars(self.model_spec).keys()}
+        return replace(self, **values, model_spec=replace(self.model_spec, **in_spec))
 
     @property
     def estimator(self) -> Estimator:
@@ -200,7 +215,7 @@ def _model_spec(given: Settings, precision: str, has_value_head: bool) -> ModelS
         lora_adapter=given.model_id if base else given.lora_adapter,
         precision=precision,
         prefix_tree=given.prefix_tree,
-        activation_checkpointing=given.activation_checkpointing,
+        activation_checkpointing=bool(given.activation_checkpointing),
         chat_template=given.chat_template,
         has_value_head=has_value_head,
         seed=int(given.seed),

@@ -1,106 +1,199 @@
-"""Estimates a run's memory and disk from the model's shapes. docs/scaling.md has the arithmetic."""
+"""Estimates what a run needs of GPUs, hosts and disks. docs/memory.md has the arithmetic."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import torch
-import transformers
 
 from rllib_llm.algorithms.colocation import vllm_share
+from rllib_llm.algorithms.sizing import (
+    LearnerEstimate,
+    Lengths,
+    estimate_learner,
+    host_bytes,
+    longest_allowed,
+    usable,
+)
 from rllib_llm.config.resolved import ResolvedConfig
-from rllib_llm.modeling.files import pretrained
+from rllib_llm.engines.prefix_cache import CPU_CACHE_BYTES, GPU_CACHE_SHARE
+from rllib_llm.experiments.machine import Machine
+from rllib_llm.experiments.spec import ExperimentSpec
+from rllib_llm.experiments.vllm_memory import VllmMemory, estimate_vllm
 from rllib_llm.modeling.loading import empty_model
-from rllib_llm.modeling.logprobs import CPU_LOGITS_PER_CHUNK, FUSED_MEMORY_SHARE
 from rllib_llm.modeling.lora import add_lora
 from rllib_llm.task.task import Task
-from rllib_llm.training.budget import activation_bytes, default_budget, tokens_that_fit
+from rllib_llm.training.memory import FP32, MOMENT_BYTES, ModelSizes, Uses
+from rllib_llm.training.parallel import ParallelLayout
 
-ROWS_MEASURED = 100
-ASSUMED_GPU_BYTES = 80 * 10**9
+# Python with torch, transformers and Ray, rounded up. CUDA's libraries come on top.
+PROCESS_BYTES = 2**30
+# A token's id, mask and four floats are in the driver, the object store and a learner. Its text is
+# about four bytes, and is kept twice.
+HOST_BYTES_PER_TOKEN = 3 * (8 + 1 + 4 * FP32) + 2 * 4
+# Compression leaves a log-prob as it is, halves an id, and halves the two copies of the text.
+FILE_BYTES_PER_TOKEN = FP32 + 2 + 4
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory and the disk that a run is expected to need."""
+    """What one trial needs if every reply is as long as it may be."""
 
-    memory: dict[str, float]
-    """Bytes on one learner's device, by use."""
-    tokens: int
-    """In the largest micro-batch."""
-    checkpoint_bytes: float
-    model_bytes: float
-    vllm_weights: float
-    """Bytes on each of vLLM's GPUs."""
-    vllm_room: float
-    """What a learner leaves to a vLLM that shares its GPU."""
+    config: ResolvedConfig
+    task: Task
+    machine: Machine
+    lengths: Lengths
+
+    @cached_property
+    def sizes(self) -> ModelSizes:
+        model = empty_model(self.task.source.config)
+        if self.config.model_spec.uses_lora:
+            with torch.device("meta"):
+                add_lora(model, self.config.model_spec)
+        return ModelSizes.of(model)
+
+    @property
+    def gpu_bytes(self) -> float | None:
+        """Of a learner's, if it has one."""
+        return self.machine.gpu_bytes if self.config.num_gpus_per_learner else None
+
+    @property
+    def learners_per_node(self) -> int:
+        learners, gpus = self.config.layout.world_size, self.config.num_gpus_per_learner
+        return min(learners, int(self.machine.gpus_per_node / gpus)) if gpus else learners
+
+    @cached_property
+    def layout(self) -> ParallelLayout:
+        return self.config.layout
+
+    @cached_property
+    def learner(self) -> LearnerEstimate:
+        return estimate_learner(self.config, self.sizes, self.layout, self.gpu_bytes, self.lengths)
+
+    @property
+    def learner_room(self) -> float:
+        if self.gpu_bytes:
+            return usable(self.config.num_gpus_per_learner * self.gpu_bytes)
+        return usable((self.machine.host_bytes or host_bytes()) / self.learners_per_node)
+
+    @property
+    def fits_learner(self) -> bool:
+        return self.learner.peak <= self.learner_room
+
+    @property
+    def vllm(self) -> VllmMemory | None:
+        """On each of its GPUs, if it has any."""
+        config, gpu_bytes, share = self.config, self.machine.gpu_bytes, None
+        if config.engine != "vllm" or not config.num_gpus_per_env_runner:
+            return None
+        if config.shares_gpus:
+            share = vllm_share(gpu_bytes - self._between_updates, gpu_bytes)
+        lengths = self.lengths.sequence, longest_allowed(self.task).sequence
+        return estimate_vllm(config, self.sizes, gpu_bytes, share, *lengths)
+
+    @property
+    def torch_sampler(self) -> Uses:
+        """On the device of a torch engine, while it samples."""
+        config, sizes, memory = self.config, self.sizes, self.learner.memory
+        is_apart = bool(config.num_env_runners or config.num_learners)
+        on_gpu = config.num_gpus_per_env_runner if config.num_env_runners else self.gpu_bytes
+        cache = GPU_CACHE_SHARE * self.machine.gpu_bytes if on_gpu else CPU_CACHE_BYTES
+        per_token = sizes.keys_and_values * (memory.item if on_gpu else FP32)
+        if tokens := (config.engine_kwargs or {}).get("max_cached_tokens"):
+            cache = tokens * per_token
+        episodes = self._episodes / max(config.num_env_runners, 1)
+        # It grows only as needed, and past its limit for a single sequence.
+        sequence = self.lengths.sequence * per_token
+        is_cast = memory.item != FP32 and not config.model_spec.uses_lora
+        return {
+            "the learner's state": self._between_updates * (config.shares_gpus or not is_apart),
+            "weights": memory.weight_bytes * is_apart,
+            "copies of weights": memory.item * sizes.total * is_cast,
+            "cache": max(min(cache, episodes * sequence), sequence),
+        }
+
+    def host(self) -> Uses:
+        """On the fullest node, while the models load or else while they train."""
+        config, learners = self.config, self.learners_per_node
+        runners = self._runners_per_node
+        processes = 1 + learners * bool(config.num_learners) + runners * config.tensor_parallel_size
+        phases = self._host_while_loading(), self._host_while_training()
+        return {"libraries": processes * PROCESS_BYTES} | max(phases, key=_total)
+
+    def disk(self, experiment: ExperimentSpec) -> Uses:
+        """Without the rollout files."""
+        saving, config = experiment.checkpointing, self.config
+        checkpoint = (FP32 + MOMENT_BYTES[config.optimizer]) * self.sizes.trained
+        kept = (saving.keep_latest or 1) + saving.keep_best
+        stored = getattr(self.task.source.config, "dtype", None) or torch.float32
+        item = {"fp32": FP32, "bf16": 2, "original": stored.itemsize}[config.export_dtype]
+        return {
+            f"{kept} checkpoints and one being written": (kept + 1) * checkpoint,
+            "the exported model": item * self.sizes.total * config.export_at_end,
+        }
+
+    @property
+    def rollout_bytes(self) -> float:
+        """The files of one iteration, with its share of an evaluation's."""
+        config, held_out = self.config, 0.0
+        if config.evaluation_interval:
+            rows = len(self.task.prompts.get("evaluation", ())) or math.inf
+            prompts = min(rows, config.eval_num_prompts or math.inf)
+            held_out = prompts * config.eval_generations_per_prompt / config.evaluation_interval
+        episodes = config.rollout_keep_ratio * self._episodes + held_out
+        return FILE_BYTES_PER_TOKEN * episodes * self.lengths.sequence
+
+    @property
+    def iterations(self) -> int | None:
+        config, steps = self.config, self.task.total_steps
+        return steps and math.ceil(steps / (config.num_batches_per_update * config.num_epochs))
+
+    @property
+    def _episodes(self) -> int:
+        return self.config.num_unique_prompts_per_iter * self.config.generations_per_prompt
+
+    @property
+    def _between_updates(self) -> float:
+        """A GPU frees the gradients after each step."""
+        state = self.learner.memory.state()
+        return _total(state) - state["gradients"]
+
+    @property
+    def _runners_per_node(self) -> int:
+        config = self.config
+        gpus, spare = config.num_gpus_per_env_runner, self.machine.gpus_per_node
+        if not config.shares_gpus:
+            spare -= math.ceil(self.learners_per_node * config.num_gpus_per_learner)
+        return min(config.num_env_runners, int(spare / gpus)) if gpus else config.num_env_runners
+
+    def _host_while_loading(self) -> Uses:
+        sizes = self.sizes
+        loaded = 2 * max(sizes.layer, sizes.largest) if self.layout.is_sharded else sizes.total
+        samplers = self._runners_per_node * (self.config.engine == "torch")
+        return {"loading": FP32 * (self.learners_per_node * loaded + samplers * sizes.total)}
+
+    def _host_while_training(self) -> Uses:
+        config, sizes, learners = self.config, self.sizes, self.learners_per_node
+        memory, vllm = self.learner.memory, self.vllm
+        moments = (MOMENT_BYTES[config.optimizer] - memory.moment_bytes) * sizes.trained
+        is_stored = config.num_env_runners or config.num_learners
+        sent = sizes.trained * (FP32 if config.model_spec.uses_lora else memory.item)
+        sent *= bool(is_stored) and config.weight_transfer == "object_store"
+        tokens = self._episodes * self.lengths.sequence * (1 + config.max_staleness)
+        samples_on_cpu = not (config.num_gpus_per_env_runner if is_stored else self.gpu_bytes)
+        sampler = self.torch_sampler | {"the learner's state": 0} if samples_on_cpu else {}
+        return {
+            "learners": 0 if self.gpu_bytes else learners * self.learner.peak,
+            "samplers": max(self._runners_per_node, 1) * _total(sampler),
+            "offloaded": learners
+            * (moments / self.layout.shard_size + self.learner.offloaded_models),
+            "vLLM's weights while it sleeps": learners * vllm.weights * config.shares_gpus
+            if vllm
+            else 0,
+            "weights for the runners": (2 + config.max_staleness) * sent,
+            "rollouts": HOST_BYTES_PER_TOKEN * tokens,
+        }
 
 
-def estimate_footprint(config: ResolvedConfig, task: Task) -> Footprint:
-    spec, shape = config.model_spec, task.source.config.get_text_config()
-    model = empty_model(task.source.config)
-    size = _count(model, only_trained=False)
-    if spec.lora_rank:
-        with torch.device("meta"):
-            add_lora(model, spec)
-    trained = 0 if spec.lora_adapter else _count(model, only_trained=True)
-    item = 2 if config.precision == "bf16" else 4
-    shards = config.layout.shard_size
-
-    memory = {
-        "weights": (4 * trained + item * size * spec.uses_lora) / shards,
-        "gradients": 4 * trained / shards,
-        "optimiser": 8 * trained / shards,
-    }
-    if item == 2 and not spec.uses_lora and not spec.activation_checkpointing:
-        memory["bf16 copies"] = 2 * size
-    if config.num_learners > 1 and shards == 1:
-        memory["DDP's buckets"] = 4 * trained
-    offloads_models = config.offload and shards == 1
-    if not offloads_models and config.kl_coeff and not spec.uses_lora:
-        memory["reference"] = item * size / shards
-    if not offloads_models and config.teacher_model_id:
-        teacher = empty_model(
-            pretrained(transformers.AutoConfig.from_pretrained, config.teacher_model_id)
-        )
-        memory["teacher"] = item * _count(teacher, only_trained=False) / shards
-    tokens = _tokens_in_a_micro_batch(config, task, other_bytes=sum(memory.values()))
-    memory["activations"] = tokens * activation_bytes(task.source.config, spec)
-    memory["logits"] = 3 * 4 * min(CPU_LOGITS_PER_CHUNK, tokens * shape.vocab_size)
-    if config.num_gpus_per_learner:  # The logits and their gradient are kept, up to a limit.
-        limit = FUSED_MEMORY_SHARE * _gpu_bytes()
-        memory["logits"] = min(2 * item * tokens * shape.vocab_size, limit)
-    freed = ["gradients", "activations", "logits", "bf16 copies", *["optimiser"] * config.offload]
-    kept = sum(amount for use, amount in memory.items() if use not in freed)
-    return Footprint(
-        memory,
-        tokens,
-        checkpoint_bytes=12 * trained,
-        model_bytes=4 * size,
-        vllm_weights=item * size / config.tensor_parallel_size,
-        vllm_room=vllm_share(_gpu_bytes() - kept, _gpu_bytes()) * _gpu_bytes(),
-    )
-
-
-def _tokens_in_a_micro_batch(config: ResolvedConfig, task: Task, other_bytes: float) -> int:
-    longest, share = _longest_sequence(task), config.num_gpus_per_learner
-    left, model = share * _gpu_bytes() - other_bytes, (task.source.config, config.model_spec)
-    gpu_tokens = tokens_that_fit(left, _gpu_bytes(), *model) if share else None
-    default = default_budget(longest, gpu_tokens, config.prefix_tree)
-    return max(config.max_tokens_per_micro_batch or default, longest)
-
-
-def _gpu_bytes() -> int:
-    has_gpu = torch.cuda.is_available()
-    return torch.cuda.get_device_properties(0).total_memory if has_gpu else ASSUMED_GPU_BYTES
-
-
-def _count(model: Any, only_trained: bool) -> int:
-    return sum(w.numel() for w in model.parameters() if w.requires_grad or not only_trained)
-
-
-def _longest_sequence(task: Task) -> int:
-    limits = task.spec.limits
-    if limits.max_turns > 1 or "train" not in task.lengths:
-        return limits.max_episode_tokens
-    prompt = min(task.lengths["train"].longest(ROWS_MEASURED), limits.max_prompt_tokens)
-    return min(prompt + limits.max_response_tokens, limits.max_episode_tokens)
+def _total(uses: Uses) -> float:
+    return sum(uses.values())

@@ -1,27 +1,25 @@
 """What `rllib-llm check` reports. A "problem" would fail the run; a "warning" may spoil it."""
 
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import psutil
-import torch
 
 from rllib_llm.algorithms.placement import bundles_for, check_cluster_has
+from rllib_llm.algorithms.sizing import longest_expected
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.envs.session import Opening
 from rllib_llm.envs.spaces import as_messages
 from rllib_llm.errors import ConfigError, EnvError
 from rllib_llm.experiments.elsewhere import as_on_gpus, is_for_another_machine
-from rllib_llm.experiments.footprint import estimate_footprint
+from rllib_llm.experiments.finding import Finding
+from rllib_llm.experiments.fitting import judge_footprint
+from rllib_llm.experiments.footprint import Footprint
 from rllib_llm.experiments.launch import preflight
+from rllib_llm.experiments.machine import Machine
 from rllib_llm.experiments.prepared import Prepared, prepare
 from rllib_llm.experiments.spec import NamedExperiment
 from rllib_llm.rewards.grader import Submission
 from rllib_llm.rewards.snapshots import Snapshot
-from rllib_llm.storage import is_uri
 from rllib_llm.task.task import Task
 from rllib_llm.training.metrics import mean
 from rllib_llm.trajectory import Grade, Row
@@ -29,18 +27,10 @@ from rllib_llm.trajectory import Grade, Row
 ROWS_MEASURED = 1000
 ROWS_GRADED = 16
 PROMPT_CHARS_SHOWN = 2000
-GIB = 2**30
-
-
-class Finding(NamedTuple):
-    """One entry of the check's report. The topic is its heading, "warning" or "problem"."""
-
-    topic: str
-    text: str
 
 
 def inspect_experiment(
-    experiment: NamedExperiment, output: str, wants_gpus: bool = False
+    experiment: NamedExperiment, output: str, machine: Machine, wants_gpus: bool = False
 ) -> Iterator[Finding]:
     runs_here = not is_for_another_machine(experiment, wants_gpus)
     prepared = prepare(experiment if runs_here else as_on_gpus(experiment))
@@ -60,7 +50,9 @@ def inspect_experiment(
     yield Finding("Batch", str(config.batch_sizes))
     yield from _players(task)
     yield from _rewards(task, config)
-    yield from _resources(prepared, config, task, output, runs_here)
+    yield from _resources(prepared, runs_here)
+    footprint = Footprint(config, task, machine, longest_expected(task))
+    yield from judge_footprint(footprint, experiment.spec, output, runs_here)
 
 
 def _spread_over(task: Task, split: str, count: int) -> list[Row]:
@@ -174,9 +166,7 @@ def _judge(
         )
 
 
-def _resources(
-    prepared: Prepared, config: ResolvedConfig, task: Task, output: str, runs_here: bool
-) -> Iterator[Finding]:
+def _resources(prepared: Prepared, runs_here: bool) -> Iterator[Finding]:
     bundles = bundles_for(prepared.variants[0])
     cpus, gpus = (sum(bundle.get(name, 0) for bundle in bundles) for name in ("CPU", "GPU"))
     yield Finding("Needs", f"{cpus:g} CPUs and {gpus:g} GPUs for each trial")
@@ -184,44 +174,3 @@ def _resources(
         check_cluster_has(bundles if runs_here else [])
     except ConfigError as error:
         yield Finding("warning", f"On this machine alone: {error}")
-    footprint = estimate_footprint(config, task)
-    parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in footprint.memory.items())
-    needed = sum(footprint.memory.values())
-    yield Finding(
-        "Memory",
-        f"about {needed / GIB:.1f} GiB for each learner, at {footprint.tokens:,} tokens in a "
-        f"micro-batch\n{parts}",
-    )
-    at_hand = _memory_at_hand(on_gpu=bool(config.num_gpus_per_learner))
-    if at_hand is not None and needed > at_hand:
-        yield Finding(
-            "warning",
-            f"That is more than the {at_hand / GIB:.1f} GiB here. Try activation_checkpointing, "
-            "lora_rank, sharding: fsdp, or lower limits on tokens.",
-        )
-    if config.engine == "vllm" and config.shares_gpus:
-        room, weights = footprint.vllm_room / GIB, footprint.vllm_weights / GIB
-        yield Finding("vLLM", f"about {room:.1f} GiB between updates, {weights:.1f} for weights")
-        if weights >= room:
-            yield Finding(
-                "warning",
-                "That leaves vLLM no cache. Try offload, sharding: fsdp or tensor_parallel_size.",
-            )
-    saving = prepared.experiment.spec.checkpointing
-    kept = (saving.keep_latest or 1) + saving.keep_best
-    disk = (kept + 1) * footprint.checkpoint_bytes + footprint.model_bytes
-    yield Finding(
-        "Disk", f"about {disk / GIB:.1f} GiB: {kept} checkpoints, one being written, and the model"
-    )
-    if not is_uri(output):
-        folder = Path(output).expanduser().absolute()
-        free = shutil.disk_usage(next(p for p in [folder, *folder.parents] if p.exists())).free
-        if disk > free:
-            topic = "problem" if runs_here else "warning"
-            yield Finding(topic, f"{output} has {free / GIB:.1f} GiB free. Give another.")
-
-
-def _memory_at_hand(on_gpu: bool) -> int | None:
-    if not on_gpu:
-        return int(psutil.virtual_memory().total)
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
