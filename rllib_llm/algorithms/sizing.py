@@ -151,7 +151,8 @@ def _describe(
     learner: TextLearner,
 ) -> tuple[ModelSizes, ParallelLayout, int | None, tuple[str, int]]:
     sizes, host = ModelSizes.of(learner.policy.model), (socket.gethostname(), host_bytes())
-    return sizes, learner.layout, gpu_bytes_of(learner.device), host
+    layout = dataclasses.replace(learner.layout)  # A copy has no process groups to pickle.
+    return sizes, layout, gpu_bytes_of(learner.device), host
 
 
 def _set_checkpointing(learner: TextLearner, is_on: bool) -> None:

@@ -34,11 +34,11 @@ def is_for_another_machine(experiment: NamedExperiment, wants_gpus: bool) -> boo
 def as_on_gpus(experiment: NamedExperiment) -> NamedExperiment:
     """With each "auto" decided as on a machine that has GPUs and vLLM."""
     config = DEFAULTS | experiment.spec.config
-    is_narrowed = any(config[key] != DEFAULTS[key] for key in NARROWING_KEYS)
+    needs_torch = any(config[key] != DEFAULTS[key] for key in (*NARROWING_KEYS, "quantization"))
     there = {
         "num_gpus_per_learner": 1,
         "num_gpus_per_env_runner": config["tensor_parallel_size"],
-        "engine": "torch" if is_narrowed or config["num_gpus_per_env_runner"] == 0 else "vllm",
+        "engine": "torch" if needs_torch or config["num_gpus_per_env_runner"] == 0 else "vllm",
     }
     decided = {key: value for key, value in there.items() if config[key] == "auto"}
     spec = replace(experiment.spec, config=experiment.spec.config | decided)

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from rllib_llm.algorithms.colocation import vllm_share
+from rllib_llm.algorithms.nodes import state_bytes
 from rllib_llm.algorithms.sizing import (
     LearnerEstimate,
     Lengths,
@@ -64,7 +65,11 @@ class Footprint:
 
     @cached_property
     def layout(self) -> ParallelLayout:
-        return self.config.layout
+        layout = self.config.layout
+        if not (layout.is_sharded and self.gpu_bytes) or layout.world_size % self.learners_per_node:
+            return layout
+        device_bytes = self.config.num_gpus_per_learner * self.gpu_bytes
+        return layout.within_nodes(self.learners_per_node, state_bytes(self.config), device_bytes)
 
     @cached_property
     def learner(self) -> LearnerEstimate:

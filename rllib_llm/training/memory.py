@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import nn
 
 from rllib_llm.modeling.loading import beyond_the_text, decoder_layers
@@ -23,8 +24,8 @@ Uses = dict[str, float]
 """Bytes, by what they hold."""
 FP32 = 4
 MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2}
-# Each block of 64 weights of 4 bits also has a scale, of about two bytes.
-NF4_BYTES = 0.5 + 2 / 64
+# Each block of 64 weights of 4 bits also has a scale in fp32.
+NF4_BYTES = 1 / 2 + FP32 / 64
 MOST_TOKENS = 2**40
 
 
@@ -51,9 +52,7 @@ class ModelSizes:
     @classmethod
     def of(cls, model: Any) -> Self:
         """The model may be empty, sharded or quantised."""
-        linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
-        sizes = {weight: weight.numel() for weight in model.parameters()}
-        sizes |= {each.weight: each.in_features * each.out_features for each in linears}
+        sizes = {weight: _weights_in(weight) for weight in model.parameters()}
 
         def count(module: nn.Module) -> int:
             return sum(sizes[weight] for weight in module.parameters())
@@ -63,7 +62,7 @@ class ModelSizes:
         in_layers = {weight for each in layers for weight in each.parameters()}
         tower = beyond_the_text(model) if has_vision_tower(model.config) else set()
         norms = [count(each) for each in layer.modules() if "Norm" in type(each).__name__]
-        matrices = in_layers.intersection(each.weight for each in linears)
+        matrices = [weight for weight in in_layers if weight.ndim == 2 or weight.dtype == torch.uint8]
         return cls(
             model.config,
             total=count(model),
@@ -257,3 +256,8 @@ class LearnerMemory:
         if self.layout.is_sharded:
             return self.item * (self.sizes.root + layers * self.sizes.layer)
         return self.copies_per_pass or self._casts_weights * self.item * self.sizes.layer
+
+
+def _weights_in(tensor: torch.Tensor) -> int:
+    """A quantised matrix is two weights to a byte, and scales that are held as other integers."""
+    return tensor.numel() * (2 if tensor.dtype == torch.uint8 else tensor.is_floating_point())

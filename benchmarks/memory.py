@@ -1,0 +1,147 @@
+"""A learner's peak on fake tensors, beside `check`'s estimate: python benchmarks/memory.py [NAME...]
+
+It runs the product's loading, placement, update and optimiser step, and needs no GPU and no
+download. It counts tensors alone: not CUDA's context, NCCL's buffers or the allocator's fragments.
+"""
+
+import json
+import math
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from benchmarks.fake_gpu import PeakTracker, fake_gpu, fake_tensors
+from rllib_llm.algorithms.sizing import GIB, longest_allowed
+from rllib_llm.experiments.elsewhere import as_on_gpus
+from rllib_llm.experiments.files import load_experiments
+from rllib_llm.experiments.fitting import as_it_would_run
+from rllib_llm.experiments.footprint import Footprint
+from rllib_llm.experiments.machine import Machine
+from rllib_llm.experiments.prepared import prepare
+from rllib_llm.modeling.loading import load_policy
+from rllib_llm.task.task import Task
+from rllib_llm.training.optimizer import Optimizer
+from rllib_llm.training.samples import Sample
+from rllib_llm.training.update import Updater, UpdateRequest
+from rllib_llm.trajectory import TokenSequence
+from tests.tiny import tiny_tokenizer
+
+TOLERANCE = 0.15
+SHAPE_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "vocab_size", "tie_word_embeddings"),
+)
+# Of Qwen2.5, by the size in a model's name.
+SHAPES = {
+    "0.5B": (896, 4864, 24, 14, 2, 151_936, True),
+    "1.5B": (1536, 8960, 28, 12, 2, 151_936, True),
+    "7B": (3584, 18_944, 28, 28, 4, 152_064, False),
+    "14B": (5120, 13_824, 48, 40, 8, 152_064, False),
+    "32B": (5120, 27_648, 64, 40, 8, 152_064, False),
+}
+LONG = "max_prompt_tokens=512 max_response_tokens=28672 max_tokens_per_micro_batch=29184"
+BUNDLED = ("gsm8k_grpo", "gpu_single", "gpu_node", "gpu_cluster", "dapo_math", "dapo_long")
+# Each is a bundled experiment, and what is set in it.
+CASES = {
+    "7B_long": f"gpu_node {LONG} generations_per_prompt=16",
+    "32B_long": f"dapo_long {LONG}",
+    **{name: name for name in BUNDLED},
+    "7B_split": f"gpu_node {LONG} sequence_parallel_size=4",
+    "7B_plain": "gpu_node activation_checkpointing=false max_tokens_per_micro_batch=4096",
+    "7B_lora": "gpu_node lora_rank=16",
+    "1.5B_lora": "gpu_single lora_rank=16",
+    "1.5B_recomputed": "gpu_single activation_checkpointing=true",
+}
+
+
+@dataclass(frozen=True)
+class Traced:
+    state: int
+    """The weights, their gradients and the optimiser's moments."""
+    peak: int
+
+
+def write_shape(folder: Path, shape: tuple, family: str = "qwen2") -> str:
+    """A model's folder without weights."""
+    sizes = dict(zip(SHAPE_KEYS, shape, strict=True))
+    config = transformers.AutoConfig.for_model(family, **sizes, max_position_embeddings=32_768)
+    config.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def footprint_of(case: str, folder: Path, device: str = "H100") -> Footprint:
+    """As `check` finds it, if some prompt is as long as it may be."""
+    name, *settings = case.split()
+    model = load_experiments(name, settings)[0].spec.config["model_id"]
+    if not Path(model).is_dir():
+        model = write_shape(folder / model, SHAPES[model.split("-")[1]])
+    rows = json.dumps([{"prompt": "1+1", "answer": "2"}])
+    settings += [f"model_id={model}", f"dataset={rows}", f"eval_dataset={rows}"]
+    config = prepare(as_on_gpus(*load_experiments(name, settings))).variants[0].resolved
+    task = Task(config)
+    footprint = Footprint(config, task, Machine.described(device), longest_allowed(task))
+    return as_it_would_run(footprint)[0]
+
+
+def trace(footprint: Footprint) -> Traced:
+    config, layout, cpu = footprint.config, footprint.layout, torch.device("cpu")
+    if (layout.world_size > 1 and not layout.is_sharded) or config.offload or config.kl_coeff:
+        raise SystemExit("DDP, offload and a reference cannot be traced.")
+    step, tracker = config.step_settings(0, 0), PeakTracker()
+    request = UpdateRequest([_group(footprint)], [step], config.objective, footprint.learner.tokens)
+    with fake_gpu(layout.world_size, footprint.gpu_bytes):
+        mesh = layout.shard_mesh(cpu)  # A mesh needs real tensors.
+        if layout.sequence_size > 1:
+            layout._sequence_group(cpu)
+        with fake_tensors():
+            policy = load_policy(config.model_spec, mesh=mesh)
+            layout.place(policy, cpu)
+            tracker.track_external(policy)
+            with tracker:
+                optimizer = Optimizer(policy)
+                optimizer.step(step)  # This leaves moments and gradients, as later passes find them.
+                state = tracker.bytes_at("current")
+                Updater(policy, optimizer, layout).update(request)
+    return Traced(state, tracker.bytes_at("peak"))
+
+
+def _group(footprint: Footprint) -> list[Sample]:
+    """The longest prompt, with replies that fill the budget three times."""
+    prompt, longest = footprint.lengths
+    room = footprint.learner.tokens - prompt
+    reply = room // math.ceil(room / (longest - prompt))
+    samples = []
+    for number in range(3 * (room // reply)):
+        ids = np.r_[np.zeros(prompt, np.int64), np.full(reply, number + 1)]
+        zeros = np.zeros(reply, np.float32)
+        sequence = TokenSequence(ids, ids > 0, zeros)
+        samples.append(Sample(sequence, 0, {"advantages": zeros}, 1.0, reply))
+    return samples
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - CASES.keys():
+        raise SystemExit(f"No case {', '.join(unknown)}; there are {', '.join(CASES)}.")
+    print("| Case | Learners | Tokens | State | Beside it | Peak | `check` | Off by |")
+    errors = []
+    for name in names or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            footprint = footprint_of(CASES[name], Path(folder))
+            learner, traced = footprint.learner, trace(footprint)
+        errors.append(learner.peak / traced.peak - 1)
+        sizes = traced.state, traced.peak - traced.state, traced.peak, learner.peak
+        cells = [f"`{name}`", footprint.layout.world_size, f"{learner.tokens:,}"]
+        cells += [*(f"{size / GIB:.1f}" for size in sizes), f"{errors[-1]:+.1%}"]
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    return int(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
