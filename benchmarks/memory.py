@@ -106,7 +106,9 @@ def trace(footprint: Footprint) -> Traced:
             tracker.track_external(policy)
             with tracker:
                 optimizer = Optimizer(policy)
-                optimizer.step(step)  # This leaves moments and gradients, as later passes find them.
+                optimizer.step(
+                    step
+                )  # This leaves moments and gradients, as later passes find them.
                 state = tracker.bytes_at("current")
                 Updater(policy, optimizer, layout).update(request)
     return Traced(state, tracker.bytes_at("peak"))

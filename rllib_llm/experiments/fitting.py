@@ -1,6 +1,7 @@
 """What `check` says of a footprint: the figures, whether they fit, and what to change if not."""
 
 import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +41,12 @@ def judge_footprint(
     yield from _vllm(footprint) if config.engine == "vllm" else _torch_sampler(footprint)
     yield from _host(footprint, runs_here)
     yield from _disk(footprint, experiment, output, runs_here)
+    if footprint.scratch_bytes > (free := _free_bytes(scratch := tempfile.gettempdir())):
+        yield Finding(
+            "warning",
+            f"The export needs {_gib(footprint.scratch_bytes)} GiB in {scratch}, which has "
+            f"{_gib(free)} free. Set TMPDIR to another folder.",
+        )
 
 
 def _learner(footprint: Footprint) -> Iterator[Finding]:

@@ -130,12 +130,15 @@ class Footprint:
         saving, config = experiment.checkpointing, self.config
         checkpoint = (FP32 + MOMENT_BYTES[config.optimizer]) * self.sizes.trained
         kept = (saving.keep_latest or 1) + saving.keep_best
-        stored = getattr(self.task.source.config, "dtype", None) or torch.float32
-        item = {"fp32": FP32, "bf16": 2, "original": stored.itemsize}[config.export_dtype]
         return {
             f"{kept} checkpoints and one being written": (kept + 1) * checkpoint,
-            "the exported model": item * self.sizes.total * config.export_at_end,
+            "the exported model": self._export_bytes,
         }
+
+    @property
+    def scratch_bytes(self) -> float:
+        """An export is put together in the temporary folder, from a copy in fp32."""
+        return self._export_bytes and self._export_bytes + FP32 * self.sizes.total
 
     @property
     def rollout_bytes(self) -> float:
@@ -152,6 +155,12 @@ class Footprint:
     def iterations(self) -> int | None:
         config, steps = self.config, self.task.total_steps
         return steps and math.ceil(steps / (config.num_batches_per_update * config.num_epochs))
+
+    @property
+    def _export_bytes(self) -> int:
+        stored = getattr(self.task.source.config, "dtype", None) or torch.float32
+        item = {"fp32": FP32, "bf16": 2, "original": stored.itemsize}[self.config.export_dtype]
+        return item * self.sizes.total * self.config.export_at_end
 
     @property
     def _episodes(self) -> int:
@@ -172,10 +181,14 @@ class Footprint:
         return min(config.num_env_runners, int(spare / gpus)) if gpus else config.num_env_runners
 
     def _host_while_loading(self) -> Uses:
-        sizes = self.sizes
-        loaded = 2 * max(sizes.layer, sizes.largest) if self.layout.is_sharded else sizes.total
-        samplers = self._runners_per_node * (self.config.engine == "torch")
-        return {"loading": FP32 * (self.learners_per_node * loaded + samplers * sizes.total)}
+        """Shards and quantised weights are read piece by piece, and all others whole in fp32."""
+        config, sizes = self.config, self.sizes
+        pieces = 2 * FP32 * max(sizes.layer, sizes.largest)
+        whole = FP32 * sizes.total
+        if config.quantization:
+            whole = pieces + self.learner.memory.weight_bytes
+        learners = self.learners_per_node * (pieces if self.layout.is_sharded else whole)
+        return {"loading": learners + self._runners_per_node * (config.engine == "torch") * whole}
 
     def _host_while_training(self) -> Uses:
         config, sizes, learners = self.config, self.sizes, self.learners_per_node

@@ -62,7 +62,9 @@ class ModelSizes:
         in_layers = {weight for each in layers for weight in each.parameters()}
         tower = beyond_the_text(model) if has_vision_tower(model.config) else set()
         norms = [count(each) for each in layer.modules() if "Norm" in type(each).__name__]
-        matrices = [weight for weight in in_layers if weight.ndim == 2 or weight.dtype == torch.uint8]
+        matrices = [
+            weight for weight in in_layers if weight.ndim == 2 or weight.dtype == torch.uint8
+        ]
         return cls(
             model.config,
             total=count(model),

@@ -6,7 +6,8 @@ import torch
 
 from rllib_llm.modeling.flex_attention import FlexTreeAttention
 from rllib_llm.slowdowns import SLOWDOWNS
-from rllib_llm.training.budget import DeviceShare, TokenBudget, activation_bytes
+from rllib_llm.training.budget import DeviceShare, TokenBudget
+from rllib_llm.training.memory import LearnerMemory, ModelSizes
 from rllib_llm.training.objective import Objective
 from rllib_llm.training.optimizer import Optimizer
 from rllib_llm.training.parallel import ParallelLayout
@@ -95,7 +96,8 @@ def test_memory_is_that_of_one_sequence_and_near_the_estimate(deep_model, option
         sums = accumulate(policy, group_of(8000, [2000] * 8), budget)
         peaks[budget] = torch.cuda.max_memory_allocated() - before
         assert sums["packed_tokens"] < 0.35 * sums["unpacked_tokens"]
-    ratio = peaks[None] / (24_000 * activation_bytes(policy.model.config, policy.spec))
+    memory = LearnerMemory(ModelSizes.of(policy.model), policy.spec, ParallelLayout(), None)
+    ratio = peaks[None] / (24_000 * memory.activations_per_token)
     print(f"peaks {peaks}, {ratio:.2f} of the estimate")
     assert 0.5 < ratio < 1.6 and peaks[4096] < 0.75 * peaks[None]
 
