@@ -22,7 +22,7 @@ from rllib_llm.training import budget, update
 
 
 class PeakTracker(MemTracker):
-    """Without the statistics of each module, which allow only one pass and take most of the time."""
+    """Without the statistics of each module, which allow only one pass and are slow."""
 
     def _ignore(self, *arguments):
         pass

@@ -1,4 +1,4 @@
-"""A learner's peak on fake tensors, beside `check`'s estimate: python benchmarks/memory.py [NAME...]
+"""A learner's traced peak, beside the estimate of check: python benchmarks/memory.py [NAME...]
 
 It runs the product's loading, placement, update and optimiser step, and needs no GPU and no
 download. It counts tensors alone: not CUDA's context, NCCL's buffers or the allocator's fragments.
