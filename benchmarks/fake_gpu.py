@@ -11,14 +11,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rllib_llm.modeling import loading, logprobs, packing
 from rllib_llm.modeling.piecewise import replace_weights
-from rllib_llm.training import budget, update
+from rllib_llm.training import budget, samples, update
 
 
 class PeakTracker(MemTracker):
@@ -42,10 +42,13 @@ def fake_gpu(world_size: int, gpu_bytes: float) -> Iterator[None]:
     softmax = logprobs._Softmax(_row_statistics, lambda logits, *_: logits.clone(), chunk)
     replacements = [
         (loading, "_read", _without_files),
+        # Weights are already where they belong, and torch cannot move fake ones.
+        (torch.nn.Module, "_apply", lambda module, *_: module),
         (logprobs, "_softmax_for", lambda *_: softmax),
         (packing, "TreeAttention", lambda *_: lambda *inputs: _Flash.apply(*inputs[:3])),
         (budget, "gpu_bytes_of", lambda device: gpu_bytes),
         (update.ParallelLayout, "with_fillers", lambda self, schedule, *_: schedule),
+        (update, "micro_batch", _real_micro_batch),
         (update, "scatter", _scatter_zeros),
         (update, "_compare_with_sampler", lambda *_: None),
     ]
@@ -91,8 +94,15 @@ def _row_statistics(logits, temperature):
     return tuple(logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
 
 
-def _scatter_zeros(samples, name, values):
-    for sample in samples:
+def _real_micro_batch(part, logprobs):
+    """It is put together on the host, from values."""
+    with unset_fake_temporarily():
+        batch = samples.micro_batch(part, torch.zeros(logprobs.shape))
+    return batch | {"old_logprobs": logprobs.detach()}
+
+
+def _scatter_zeros(part, name, values):
+    for sample in part:
         sample.per_token[name] = sample.sequence.logprobs
 
 

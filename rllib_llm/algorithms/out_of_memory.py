@@ -32,9 +32,9 @@ _TYPES: dict[type[BaseException], Shortage] = {
 }
 # An error that has crossed from another process is often only text.
 _TEXTS: dict[Shortage, str] = {
-    "cache": "No available memory for the cache blocks|than the available KV cache"
+    "cache": "No available memory for the cache blocks|than the available KV cache",
+    "GPU": r"(CUDA|HIP)( [Ee]rror:)? out of memory|torch\.OutOfMemoryError|STATUS_ALLOC_FAILED"
     "|is less than desired GPU memory utilization",
-    "GPU": r"(CUDA|HIP)( [Ee]rror:)? out of memory|torch\.OutOfMemoryError|STATUS_ALLOC_FAILED",
     "host": "DefaultCPUAllocator: |^MemoryError|killed due to the node running low on memory",
 }
 # The others shrink what only a backward pass or an optimiser step holds.

@@ -36,12 +36,12 @@ def learner_remedies(config: ResolvedConfig, model: Any, longest: int) -> Iterat
 
 
 def sampler_remedy(config: ResolvedConfig) -> str:
-    """For a sampler that runs out of memory once it has started."""
+    """For a sampler that runs out of memory beside its cache."""
     options = config.engine_kwargs or {}
     key = "max_num_seqs" if config.engine == "vllm" else "max_sequences"
     fewer = f"engine_kwargs: {{{key}: {max(options.get(key, 256) // 2, 1)}}}"
     if config.engine == "vllm":
-        return f"{fewer}, and then a lower gpu_memory_utilization there"
+        return f"a lower gpu_memory_utilization in engine_kwargs, or {fewer}"
     return f"{fewer}, and then a lower max_cached_tokens there"
 
 

@@ -160,11 +160,13 @@ def resolve(given: Settings, *, has_gpu: bool, preset_advantage: Any) -> Resolve
     values["seed"] = int(given.seed)
     if given.max_staleness and not given.importance_cap:
         values["importance_cap"] = STALE_IMPORTANCE_CAP
+    if given.quantization and given.activation_checkpointing is not False:
+        values["activation_checkpointing"] = True  # Activations would dwarf the packed weights.
     if not can_evaluate:
         values["evaluation_interval"] = None
     return ResolvedConfig(
         **values,
-        model_spec=_model_spec(given, values["precision"], has_critic),
+        model_spec=_model_spec(given, values, has_critic),
         has_custom_estimator=is_custom,
         can_evaluate=can_evaluate,
     )
@@ -188,7 +190,8 @@ def _placement(given: Settings, has_gpu: bool) -> dict[str, Any]:
         runner_gpus = int(has_gpu) * given.tensor_parallel_size
     engine = given.engine
     if engine == "auto":
-        engine = "vllm" if runner_gpus and not narrowing_keys(given) and has_vllm() else "torch"
+        needs_torch = narrowing_keys(given) or given.quantization
+        engine = "vllm" if runner_gpus and not needs_torch and has_vllm() else "torch"
     # vLLM needs a process of its own, so by default it gets one beside each learner.
     is_paired = not given.num_env_runners and (engine == "vllm" or given.colocate)
     colocate = given.colocate or bool(is_paired and learner_gpus)
@@ -205,7 +208,7 @@ def _placement(given: Settings, has_gpu: bool) -> dict[str, Any]:
     }
 
 
-def _model_spec(given: Settings, precision: str, has_value_head: bool) -> ModelSpec:
+def _model_spec(given: Settings, decided: Mapping[str, Any], has_value_head: bool) -> ModelSpec:
     base, targets = base_model_of(given.model_id), given.lora_target_modules
     return ModelSpec(
         with_revision(base or given.model_id, given.model_revision),
@@ -213,9 +216,9 @@ def _model_spec(given: Settings, precision: str, has_value_head: bool) -> ModelS
         lora_alpha=given.lora_alpha,
         lora_target_modules=targets if isinstance(targets, str) else tuple(targets),
         lora_adapter=given.model_id if base else given.lora_adapter,
-        precision=precision,
+        precision=decided["precision"],
         prefix_tree=given.prefix_tree,
-        activation_checkpointing=bool(given.activation_checkpointing),
+        activation_checkpointing=bool(decided["activation_checkpointing"]),
         chat_template=given.chat_template,
         has_value_head=has_value_head,
         seed=int(given.seed),

@@ -25,7 +25,7 @@ class Settings:
     lora_adapter: str | None = setting(None, "policy", "An adapter to go on training. It brings its own rank and layers.")
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "policy", "`bf16` is autocast over fp32 master weights; `auto` picks it on a GPU.")
     quantization: Literal["nf4"] | None = setting(None, "policy", "Holds the frozen weights under LoRA in 4 bits; see [little memory](memory.md#little-memory).", is_late=True)
-    activation_checkpointing: bool | int = setting(UNSET, "policy", "Recomputes each layer in the backward pass, to save memory. Unless it is set to `true` or `false`, a run turns it on if it [would not fit](memory.md#activation-checkpointing) otherwise.", at_least=0, at_most=1)
+    activation_checkpointing: bool | int = setting(UNSET, "policy", "Recomputes each layer in the backward pass, to save memory. Unless it is set to `true` or `false`, a run turns it on if it [would not fit](memory.md#activation-checkpointing) otherwise, or has `quantization`.", at_least=0, at_most=1)
     prefix_tree: bool = setting(True, "policy", "Off, sampler and learner take the plain padded path.")
     cpu_kernels: bool = setting(True, "policy", "Uses the C kernels and tuned layers for fp32 on a CPU; `false` gives plain torch.", is_late=True)
     torch_compile_learner: bool = setting(False, "policy", "Compiles the decoder layers and the head's softmax once, for all lengths. It is meant for GPUs: on a CPU it takes the place of `cpu_kernels`, and needs g++.", is_late=True)

@@ -7,7 +7,7 @@ from rllib_llm.modeling.shapes import attention_shapes
 from rllib_llm.training.memory import FP32, ModelSizes
 
 DEFAULT_SHARE = 0.92
-# The tokens and the sequences of one step, which vLLM raises on a GPU of this size.
+# The tokens and the sequences of one step, which vLLM raises on most GPUs of this size.
 LARGE_GPU_BYTES, LARGE_STEP, SMALL_STEP = 70 * 2**30, (16_384, 1024), (8192, 256)
 
 
