@@ -26,6 +26,7 @@ from rllib_llm.experiments.machine import Machine
 from rllib_llm.experiments.prepared import prepare
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.task.task import Task
+from rllib_llm.training.budget import GPU_PASS_TOKENS
 from rllib_llm.training.optimizer import Optimizer
 from rllib_llm.training.samples import Sample
 from rllib_llm.training.update import Updater, UpdateRequest
@@ -95,7 +96,7 @@ def trace(footprint: Footprint) -> Traced:
     if (layout.world_size > 1 and not layout.is_sharded) or config.offload or config.kl_coeff:
         raise SystemExit("DDP, offload and a reference cannot be traced.")
     step, tracker = config.step_settings(0, 0), PeakTracker()
-    request = UpdateRequest([_group(footprint)], [step], config.objective, footprint.learner.tokens)
+    budget = footprint.learner.tokens
     with fake_gpu(layout.world_size, footprint.gpu_bytes):
         mesh = layout.shard_mesh(cpu)  # A mesh needs real tensors.
         if layout.sequence_size > 1:
@@ -110,22 +111,27 @@ def trace(footprint: Footprint) -> Traced:
                     step
                 )  # This leaves moments and gradients, as later passes find them.
                 state = tracker.bytes_at("current")
-                Updater(policy, optimizer, layout).update(request)
+                updater = Updater(policy, optimizer, layout)
+                for batch in _worst_batches(footprint):
+                    updater.update(UpdateRequest([batch], [step], config.objective, budget))
     return Traced(state, tracker.bytes_at("peak"))
 
 
-def _group(footprint: Footprint) -> list[Sample]:
-    """The longest prompt, with replies that fill the budget three times."""
-    prompt, longest = footprint.lengths
-    room = footprint.learner.tokens - prompt
-    reply = room // math.ceil(room / (longest - prompt))
-    samples = []
-    for number in range(3 * (room // reply)):
-        ids = np.r_[np.zeros(prompt, np.int64), np.full(reply, number + 1)]
-        zeros = np.zeros(reply, np.float32)
-        sequence = TokenSequence(ids, ids > 0, zeros)
-        samples.append(Sample(sequence, 0, {"advantages": zeros}, 1.0, reply))
-    return samples
+def _worst_batches(footprint: Footprint) -> list[list[Sample]]:
+    """Replies that fill the budget, and a group of the longest ones if each has to go alone."""
+    (prompt, longest), budget = footprint.lengths, footprint.learner.tokens
+    count = math.ceil(budget / (longest - prompt))
+    filling = _group(1, budget // count, count)
+    # It takes this many replies for their prompt to get a trunk.
+    group = _group(prompt, longest - prompt, 1 + math.ceil(GPU_PASS_TOKENS / prompt))
+    return [filling] * (budget > longest) + [group] * (budget < 2 * longest)
+
+
+def _group(prompt: int, reply: int, size: int) -> list[Sample]:
+    zeros = np.zeros(reply, np.float32)
+    every = (np.r_[np.zeros(prompt, np.int64), np.full(reply, 1 + each)] for each in range(size))
+    sequences = (TokenSequence(ids, ids > 0, zeros) for ids in every)
+    return [Sample(sequence, 0, {"advantages": zeros}, 1.0, reply) for sequence in sequences]
 
 
 def main(names: list[str]) -> int:

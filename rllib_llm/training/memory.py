@@ -5,6 +5,7 @@ docs/memory.md has the arithmetic, and benchmarks/memory.py compares it with a t
 """
 
 import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -148,9 +149,9 @@ class LearnerMemory:
         }
 
     def working(self, tokens: float) -> Uses:
-        """Beside the state, at the fullest of three moments of a backward pass."""
+        """Beside the state, at the fullest moment of a backward pass."""
         own = tokens / self.layout.sequence_size
-        moments = self._at_the_head(own), self._at_the_last_layer(own), self._at_the_embeddings()
+        moments = *self._at_the_head(own), self._at_the_last_layer(own), self._at_the_embeddings()
         return max(moments, key=lambda uses: sum(uses.values()))
 
     def peak(self, tokens: float) -> float:
@@ -177,9 +178,10 @@ class LearnerMemory:
 
     @property
     def copies_per_pass(self) -> int:
-        """Autocast's copy of every matrix is kept, unless the layers are computed again."""
-        keeps_them = self._casts_weights and not self.spec.activation_checkpointing
-        return self.item * (self.sizes.total - self.sizes.root) * keeps_them
+        """Autocast's copy of every matrix is kept, but not in layers that are computed again."""
+        sizes = self.sizes
+        layers = (sizes.total - sizes.root) * (not self.spec.activation_checkpointing)
+        return self.item * (layers + sizes.head) * self._casts_weights
 
     @property
     def trunk_per_token(self) -> int:
@@ -221,19 +223,25 @@ class LearnerMemory:
             inputs = sizes.adapter_inputs
         return norms + attention + mlp + item * inputs
 
-    def _at_the_head(self, tokens: float) -> Uses:
-        sizes, is_trained = self.sizes, not self.spec.uses_lora
-        # The last norm keeps what the others do. The head has its input and two gradients of it.
-        last = sizes.shape.hidden_size * (FP32 + 4 * self._stream_item)
-        # Each chunk's gradient for the head is made, perhaps widened, and added to a sum.
-        gradients = (self.item + self._stream_item * (1 + self._casts_weights)) * sizes.head
-        return {
-            "activations": tokens * (self.kept_per_token + last),
-            "logits": self.logits(tokens),
-            "copies of weights": self._copies(layers=1)
-            + self._casts_weights * self.item * sizes.head,
-            "gradients in transit": gradients * is_trained,
-        }
+    def _at_the_head(self, tokens: float) -> Iterator[Uses]:
+        """A chunk's logits get their gradient, then the head does, and then that is widened."""
+        sizes, logits = self.sizes, self.logits(tokens)
+        head = sizes.head * (not self.spec.uses_lora)
+        # The last norm keeps what the others do, and the head has its input and a gradient for it.
+        last = sizes.shape.hidden_size * (FP32 + 3 * self._stream_item)
+        earlier_chunks = self._stream_item * head * (logits == self.logits(MOST_TOKENS))
+        copies = self._copies(layers=1)
+        for chunk, gradient in (
+            (logits, 0),
+            (logits / 2, self.item * head),
+            (0, (self.item + FP32 * self._casts_weights) * head),
+        ):
+            yield {
+                "activations": tokens * (self.kept_per_token + last),
+                "logits": chunk,
+                "copies of weights": copies,
+                "gradients in transit": earlier_chunks + gradient,
+            }
 
     def _at_the_last_layer(self, tokens: float) -> Uses:
         sizes, is_trained = self.sizes, not self.spec.uses_lora
@@ -257,7 +265,7 @@ class LearnerMemory:
         """FSDP holds the root whole through a backward pass, and fetches one layer ahead."""
         if self.layout.is_sharded:
             return self.item * (self.sizes.root + layers * self.sizes.layer)
-        return self.copies_per_pass or self._casts_weights * self.item * self.sizes.layer
+        return self.copies_per_pass
 
 
 def _weights_in(tensor: torch.Tensor) -> int:
