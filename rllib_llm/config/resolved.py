@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from rllib_llm.config.batch_sizes import NAMES, BatchSizes, derive_batch_sizes
@@ -14,6 +14,7 @@ from rllib_llm.modeling.files import with_revision
 from rllib_llm.modeling.source import ModelSpec, base_model_of
 from rllib_llm.training.advantages import ESTIMATORS, Estimator
 from rllib_llm.training.losses import POLICY_LOSSES
+from rllib_llm.training.memory import MOMENT_BYTES
 from rllib_llm.training.objective import Objective
 from rllib_llm.training.optimizer import StepSettings
 from rllib_llm.training.parallel import ParallelLayout
@@ -73,6 +74,20 @@ class ResolvedConfig(Settings):
     def layout(self) -> ParallelLayout:
         is_sharded = self.sharding == "fsdp"
         return ParallelLayout(max(self.num_learners, 1), is_sharded, self.sequence_parallel_size)
+
+    @property
+    def leaves_checkpointing_open(self) -> bool:
+        return self.activation_checkpointing is not False and not self.activation_checkpointing
+
+    @property
+    def moment_bytes_on_device(self) -> int:
+        """For each trained weight, between steps. On a CPU there is nowhere to offload them."""
+        return 0 if self.offload and self.num_gpus_per_learner else MOMENT_BYTES[self.optimizer]
+
+    def changed(self, **values: Any) -> Self:
+        """For keys from which nothing but the model's spec is derived."""
+        in_spec = {key: values[key] for key in values.keys() & vars(self.model_spec).keys()}
+        return replace(self, **values, model_spec=replace(self.model_spec, **in_spec))
 
     @property
     def estimator(self) -> Estimator:
@@ -145,11 +160,13 @@ def resolve(given: Settings, *, has_gpu: bool, preset_advantage: Any) -> Resolve
     values["seed"] = int(given.seed)
     if given.max_staleness and not given.importance_cap:
         values["importance_cap"] = STALE_IMPORTANCE_CAP
+    if given.quantization and given.activation_checkpointing is not False:
+        values["activation_checkpointing"] = True  # Activations would dwarf the packed weights.
     if not can_evaluate:
         values["evaluation_interval"] = None
     return ResolvedConfig(
         **values,
-        model_spec=_model_spec(given, values["precision"], has_critic),
+        model_spec=_model_spec(given, values, has_critic),
         has_custom_estimator=is_custom,
         can_evaluate=can_evaluate,
     )
@@ -173,7 +190,8 @@ def _placement(given: Settings, has_gpu: bool) -> dict[str, Any]:
         runner_gpus = int(has_gpu) * given.tensor_parallel_size
     engine = given.engine
     if engine == "auto":
-        engine = "vllm" if runner_gpus and not narrowing_keys(given) and has_vllm() else "torch"
+        needs_torch = narrowing_keys(given) or given.quantization
+        engine = "vllm" if runner_gpus and not needs_torch and has_vllm() else "torch"
     # vLLM needs a process of its own, so by default it gets one beside each learner.
     is_paired = not given.num_env_runners and (engine == "vllm" or given.colocate)
     colocate = given.colocate or bool(is_paired and learner_gpus)
@@ -190,7 +208,7 @@ def _placement(given: Settings, has_gpu: bool) -> dict[str, Any]:
     }
 
 
-def _model_spec(given: Settings, precision: str, has_value_head: bool) -> ModelSpec:
+def _model_spec(given: Settings, decided: Mapping[str, Any], has_value_head: bool) -> ModelSpec:
     base, targets = base_model_of(given.model_id), given.lora_target_modules
     return ModelSpec(
         with_revision(base or given.model_id, given.model_revision),
@@ -198,9 +216,9 @@ def _model_spec(given: Settings, precision: str, has_value_head: bool) -> ModelS
         lora_alpha=given.lora_alpha,
         lora_target_modules=targets if isinstance(targets, str) else tuple(targets),
         lora_adapter=given.model_id if base else given.lora_adapter,
-        precision=precision,
+        precision=decided["precision"],
         prefix_tree=given.prefix_tree,
-        activation_checkpointing=given.activation_checkpointing,
+        activation_checkpointing=bool(decided["activation_checkpointing"]),
         chat_template=given.chat_template,
         has_value_head=has_value_head,
         seed=int(given.seed),
