@@ -32,6 +32,9 @@ def own_layout(config: ResolvedConfig, device: torch.device) -> ParallelLayout:
     return layout.within_nodes(per_node, state_bytes(config), share * min(memories))
 
 
-def state_bytes(config: ResolvedConfig) -> int:
+def state_bytes(config: ResolvedConfig) -> float:
+    """Of one copy of the policy, with its gradients and moments. An adapter counts for little."""
     shape = pretrained(transformers.AutoConfig.from_pretrained, config.model_spec.model_id)
-    return (2 if config.model_spec.uses_lora else 16) * int(empty_model(shape).num_parameters())
+    frozen, trained = 2 if config.precision == "bf16" else 4, 4 + 4 + config.moment_bytes_on_device
+    each = frozen if config.model_spec.uses_lora else trained
+    return each * int(empty_model(shape).num_parameters())

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import transformers
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rllib_llm.cpu_kernels import CpuKernels
@@ -23,6 +22,7 @@ from rllib_llm.modeling.picture_processor import has_vision_tower
 from rllib_llm.modeling.piecewise import Keep, keeping, own_shard, swap_in_stand_ins
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.probe import head_is_separable, switch_to_tree_attention
+from rllib_llm.modeling.recomputing import set_recomputing
 from rllib_llm.modeling.source import ModelSpec, auto_class_for
 from rllib_llm.modeling.text_names import has_other_modalities
 from rllib_llm.modeling.vision import Vision
@@ -78,10 +78,7 @@ def load_policy(
     if spec.compile_layers:
         for layer in decoder_layers(model):
             layer.forward = functools.partial(compiled_where_it_pays, layer.forward)
-    if spec.activation_checkpointing and trainable:
-        for layer in decoder_layers(model):
-            # transformers' own switch works only in training mode, which also turns dropout on.
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    set_recomputing(decoder_layers(model), spec.activation_checkpointing and trainable)
     policy = Policy(model, spec, separable, plain_reason, kernels, vision).eval()
     policy.unplaced_shards = shards
     return policy

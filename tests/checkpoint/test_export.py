@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rllib_llm.cli.main import main
+from rllib_llm.errors import CheckpointError
 from rllib_llm.modeling.loading import load_model
 from tests.algorithms.helpers import running
 from tests.families import family_folder, save_family
@@ -138,3 +140,14 @@ def test_the_runs_template_replaces_every_other_and_nothing_else_is_lost(tiny_mo
         assert {name: (folder / name).read_text() for name in expected} == expected
         assert not (folder / "optimizer.pt").exists()
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == template
+
+
+def test_a_full_temporary_folder_is_named_and_the_earlier_export_stays(
+    tiny_model, tmp_path, monkeypatch
+):
+    with running(tiny_model, **TASK) as algorithm:
+        algorithm.export_pretrained(tmp_path)
+        monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda dir: open("/dev/full", "wb", 0))  # noqa: SIM115
+        with pytest.raises(CheckpointError, match="is full. Set TMPDIR"):
+            algorithm.export_pretrained(tmp_path)
+    assert tensors_in(tmp_path).keys() == tensors_in(tiny_model).keys()
