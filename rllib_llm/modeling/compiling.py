@@ -21,7 +21,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
             # Floats such as a norm's epsilon never change, so they are better taken as constants.
             torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, specialize_float=True),
             # Sizes that are equal by chance, such as tiles and heads, must not be tied together.
-            shape_config.patch(use_duck_shape=False),
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             return inner(*arguments, **named)
 

@@ -42,7 +42,7 @@ def keeping(keep: Keep) -> Iterator[None]:
     before = os.environ.get(_IN_TURN, "0")
     os.environ[_IN_TURN] = "1"
     try:
-        with register_module_parameter_registration_hook(replace):
+        with register_module_parameter_registration_hook(replace):  # type: ignore[arg-type]
             yield
     finally:
         os.environ[_IN_TURN] = before

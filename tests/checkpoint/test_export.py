@@ -1,10 +1,12 @@
 """Exports of checkpoints in each layout. tests/parity covers the families and the log-probs."""
 
+import functools
 import json
 import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -147,7 +149,8 @@ def test_a_full_temporary_folder_is_named_and_the_earlier_export_stays(
 ):
     with running(tiny_model, **TASK) as algorithm:
         algorithm.export_pretrained(tmp_path)
-        monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda dir: open("/dev/full", "wb", 0))  # noqa: SIM115
-        with pytest.raises(CheckpointError, match="is full. Set TMPDIR"):
+        full = functools.partial(Path("/dev/full").open, "wb", 0)
+        monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda dir: full())
+        with pytest.raises(CheckpointError, match=r"is full\. Set TMPDIR"):
             algorithm.export_pretrained(tmp_path)
     assert tensors_in(tmp_path).keys() == tensors_in(tiny_model).keys()
