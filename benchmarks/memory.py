@@ -93,8 +93,10 @@ def footprint_of(case: str, folder: Path, device: str = "H100") -> Footprint:
 
 def trace(footprint: Footprint) -> Traced:
     config, layout, cpu = footprint.config, footprint.layout, torch.device("cpu")
-    if (layout.world_size > 1 and not layout.is_sharded) or config.offload or config.kl_coeff:
-        raise SystemExit("DDP, offload and a reference cannot be traced.")
+    is_ddp = layout.world_size > 1 and not layout.is_sharded
+    is_low_bit = config.quantization or config.optimizer != "adamw"
+    if is_ddp or is_low_bit or config.offload or config.kl_coeff or config.teacher_model_id:
+        raise SystemExit("It cannot trace DDP, low-bit tensors, offload or a second model.")
     step, tracker = config.step_settings(0, 0), PeakTracker()
     budget = footprint.learner.tokens
     with fake_gpu(layout.world_size, footprint.gpu_bytes):
@@ -104,13 +106,13 @@ def trace(footprint: Footprint) -> Traced:
         with fake_tensors():
             policy = load_policy(config.model_spec, mesh=mesh)
             layout.place(policy, cpu)
-            tracker.track_external(policy)
+            optimizer = Optimizer(policy)
+            # This leaves moments and gradients, as later passes find them. It also lets DTensor
+            # work out the step's layouts, on whole fake tensors that no device would hold.
+            optimizer.step(step)
+            tracker.track_external(policy, *optimizer.optimizers)
+            state = tracker.bytes_at("current")
             with tracker:
-                optimizer = Optimizer(policy)
-                optimizer.step(
-                    step
-                )  # This leaves moments and gradients, as later passes find them.
-                state = tracker.bytes_at("current")
                 updater = Updater(policy, optimizer, layout)
                 for batch in _worst_batches(footprint):
                     updater.update(UpdateRequest([batch], [step], config.objective, budget))

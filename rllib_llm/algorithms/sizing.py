@@ -86,13 +86,13 @@ def estimate_learner(
     )
     episodes = math.ceil(config.global_train_batch_size / layout.data_size)
     tokens = max(min(budget, episodes * lengths.sequence), lengths.sequence)
+    phases = [memory.state() | memory.working(tokens)]
     # A sequence that leaves its trunk no room in the budget exceeds that by the trunk's cost.
-    costs, fullest = trunk_costs(memory), float(tokens)
-    if config.prefix_tree and lengths.prompt * (config.generations_per_prompt - 1) >= costs.time:
-        trunk = costs.memory + costs.memory_per_token * lengths.prompt
-        fullest = max(fullest, lengths.sequence + trunk)
-
-    phases = [memory.state() | memory.working(fullest)]
+    saving = lengths.prompt * (config.generations_per_prompt - 1)
+    if config.prefix_tree and saving >= trunk_costs(memory).time:
+        trunk = memory.trunk_per_token * lengths.prompt / layout.sequence_size
+        shared = {"a shared prompt": trunk + memory.copies_per_pass}
+        phases.append(memory.state() | memory.working(lengths.sequence) | shared)
     for model in offloaded:  # Each comes to the device in turn, while there are no gradients.
         lent = {"gradients": 0, "frozen models": model, "logits": memory.logits(tokens)}
         phases.append(memory.state() | lent)

@@ -224,22 +224,25 @@ class LearnerMemory:
         return norms + attention + mlp + item * inputs
 
     def _at_the_head(self, tokens: float) -> Iterator[Uses]:
-        """A chunk's logits get their gradient, then the head does, and then that is widened."""
+        """FSDP gathers the root through a buffer. Then each chunk's logits get their gradient.
+
+        From that the head gets one, which is widened and added to those of earlier chunks.
+        """
         sizes, logits = self.sizes, self.logits(tokens)
         head = sizes.head * (not self.spec.uses_lora)
         # The last norm keeps what the others do, and the head has its input and a gradient for it.
         last = sizes.shape.hidden_size * (FP32 + 3 * self._stream_item)
         earlier_chunks = self._stream_item * head * (logits == self.logits(MOST_TOKENS))
-        copies = self._copies(layers=1)
-        for chunk, gradient in (
-            (logits, 0),
-            (logits / 2, self.item * head),
-            (0, (self.item + FP32 * self._casts_weights) * head),
+        for chunk, gradient, buffer in (
+            (logits / 2, 0, self.item * sizes.root * self.layout.is_sharded),
+            (logits, 0, 0),
+            (logits / 2, self.item * head, 0),
+            (0, (self.item + FP32 * self._casts_weights) * head, 0),
         ):
             yield {
                 "activations": tokens * (self.kept_per_token + last),
                 "logits": chunk,
-                "copies of weights": copies,
+                "copies of weights": self._copies(layers=1) + buffer,
                 "gradients in transit": earlier_chunks + gradient,
             }
 
