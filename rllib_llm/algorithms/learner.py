@@ -21,11 +21,13 @@ from rllib_llm.algorithms.shipping import unpack_code
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.lora import has_experts_without_adapter
+from rllib_llm.modeling.nf4 import count_weights
 from rllib_llm.modeling.packing import PackedBatch
 from rllib_llm.modeling.policy import Policy, TokenOutputs
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.slowdowns import SLOWDOWNS
 from rllib_llm.training import host_memory
+from rllib_llm.training.adamw_8bit import moment_bytes
 from rllib_llm.training.budget import DeviceShare, weight_bytes
 from rllib_llm.training.flops import peak_flops
 from rllib_llm.training.optimizer import Gradients, Optimizer, clipped_gradients, default_adamw
@@ -61,7 +63,8 @@ class TextLearner(ray_private.LearnerOverrides):
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         """Registers AdamW. Warm-up and decay scale the rate of whatever is registered."""
         params = self.get_parameters(self.module[module_id])
-        adamw = default_adamw(self.policy, self.resolved.step_settings(0, 0), params)
+        settings = self.resolved.step_settings(0, 0)
+        adamw = default_adamw(self.policy, settings, params, self.resolved.optimizer)
         self.register_optimizer(module_id=module_id, optimizer=adamw, params=params)
 
     def compute_loss_for_module(
@@ -170,7 +173,7 @@ class TextLearner(ray_private.LearnerOverrides):
                 f"{self.layout.shard_size} learners, so that fewer weights travel between nodes."
             )
         return LearnerInfo(
-            num_parameters=sum(weight.numel() for weight in policy.parameters()),
+            num_parameters=count_weights(policy),
             shapes={name: list(w.shape) for name, w in policy.trainable_weights().items()},
             optimizers=[type(optimizer).__name__ for optimizer in self.optimizer.optimizers],
             has_own_loss=bool(self._overrides & _LOSS_HOOKS),
@@ -182,8 +185,9 @@ class TextLearner(ray_private.LearnerOverrides):
 
     def site(self) -> Site:
         """Before the first step, which adds Adam's two moments. Gradients are freed after each."""
-        trained = sum(weight.numel() for weight in self.policy.trainable_weights().values())
-        moments = 0 if self.resolved.offload else 8 * trained // self.layout.shard_size
+        shapes = [weight.shape for weight in self.policy.trainable_weights().values()]
+        size = sum(moment_bytes(shape, self.resolved.optimizer) for shape in shapes)
+        moments = 0 if self.resolved.offload else size // self.layout.shard_size
         return own_site(self.device, bytes_to_come=moments)
 
     def annotate(
