@@ -16,10 +16,10 @@ LAST_RESORT = "more learners under sharding: fsdp, a lower max_response_tokens, 
 
 def learner_remedies(config: ResolvedConfig, model: Any, longest: int) -> Iterator[Change]:
     """Those that keep the gradient come first. `model` is the model's config."""
-    budget, spec, split = config.max_tokens_per_micro_batch, config.model_spec, 2
-    split *= config.sequence_parallel_size
-    can_split = config.prefix_tree and config.layout.world_size % split == 0
-    can_split &= all(shape.heads % split == 0 for shape in attention_shapes(model))
+    budget, spec = config.max_tokens_per_micro_batch, config.model_spec
+    split = 2 * config.sequence_parallel_size
+    heads = [shape.heads for shape in attention_shapes(model)]
+    can_split = config.prefix_tree and heads and not any(count % split for count in heads)
     candidates = [
         ("max_tokens_per_micro_batch", max((budget or 0) // 2, longest), (budget or 0) > longest),
         ("activation_checkpointing", True, not spec.activation_checkpointing),
@@ -55,7 +55,7 @@ def cache_remedy(config: ResolvedConfig) -> str:
         ways = ways if config.layout.world_size % (2 * config.tensor_parallel_size) == 0 else []
         ways += ["sharding: fsdp"] * (config.num_learners > 1 and config.sharding != "fsdp")
         ways += ["offload: true"] * (not config.offload and not config.model_spec.uses_lora)
-    return ", or ".join([*ways, "a lower max_episode_tokens, or a smaller model"])
+    return ", ".join([*ways, "a lower max_episode_tokens, or a smaller model"])
 
 
 def host_remedy(config: ResolvedConfig, has_loaded: bool) -> str:

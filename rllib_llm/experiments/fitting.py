@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,19 +63,23 @@ def _learner(footprint: Footprint) -> Iterator[Finding]:
 
 
 def _way_to_fit(footprint: Footprint) -> str:
-    """Takes the first change that helps, again and again, until the learner fits."""
-    changes: remedies.Change = {}
-    while not footprint.fits_learner:
-        model, enough = footprint.task.source.config, (1 - LEAST_SAVING) * footprint.learner.peak
-        for change in remedies.learner_remedies(
-            footprint.config, model, footprint.lengths.sequence
-        ):
-            if (changed := _with(footprint, change)).learner.peak < enough:
-                footprint, changes = changed, changes | change
-                break
-        else:
+    """Takes changes in their order until the learner fits, and then drops those that it can."""
+    steps: list[remedies.Change] = []
+    while not (current := _with(footprint, *steps)).fits_learner:
+        if (step := _next_change(current)) is None:
             return f"No setting of memory alone is enough. Try {remedies.LAST_RESORT}."
-    return f"With {remedies.as_text(changes)} it needs about {_gib(footprint.learner.peak)} GiB."
+        steps.append(step)
+    for step in steps[-2::-1]:
+        others = [each for each in steps if each is not step]
+        steps = others if _with(footprint, *others).fits_learner else steps
+    peak = _with(footprint, *steps).learner.peak
+    return f"With {remedies.as_text(_merged(steps))} it needs about {_gib(peak)} GiB."
+
+
+def _next_change(footprint: Footprint) -> remedies.Change | None:
+    model, enough = footprint.task.source.config, (1 - LEAST_SAVING) * footprint.learner.peak
+    changes = remedies.learner_remedies(footprint.config, model, footprint.lengths.sequence)
+    return next((each for each in changes if _with(footprint, each).learner.peak < enough), None)
 
 
 def _vllm(footprint: Footprint) -> Iterator[Finding]:
@@ -126,20 +130,17 @@ def _host(footprint: Footprint, runs_here: bool) -> Iterator[Finding]:
 def _disk(
     footprint: Footprint, experiment: ExperimentSpec, output: str, runs_here: bool
 ) -> Iterator[Finding]:
-    uses, each, iterations = (
-        footprint.disk(experiment),
-        footprint.rollout_bytes,
-        footprint.iterations,
-    )
-    models, rollouts = sum(uses.values()), each * (iterations or 1)
-    text = f"{_parts(uses)}\nrollout files up to {each / 2**20:,.1f} MiB an iteration"
-    text += (
-        f", and {_gib(rollouts)} GiB in {iterations:,}" if iterations else ", without a known end"
-    )
-    text += (
-        "; each further round of dynamic_sampling adds as much" * footprint.config.dynamic_sampling
-    )
-    yield Finding("Disk", f"about {_gib(models + rollouts)} GiB for each trial\n{text.strip()}")
+    uses, each = footprint.disk(experiment), footprint.rollout_bytes
+    models, rollouts = sum(uses.values()), each * (footprint.iterations or 1)
+    lines = [
+        f"about {_gib(models + rollouts)} GiB for each trial",
+        _parts(uses | {"rollout files": rollouts}),
+        f"An iteration's rollout files take up to {each / 2**20:,.1f} MiB"
+        + " for each round of dynamic_sampling" * footprint.config.dynamic_sampling
+        + ". The run has no known end, so one is counted" * (not footprint.iterations)
+        + ".",
+    ]
+    yield Finding("Disk", "\n".join(lines))
     folder = footprint.config.rollout_dir or output
     if models > (free := _free_bytes(output)):
         remedy = "Give another, or lower checkpoint.keep_best or keep_latest."
@@ -159,8 +160,12 @@ def _too_large(footprint: Footprint, text: str) -> Finding:
     return Finding("problem", text)
 
 
-def _with(footprint: Footprint, change: remedies.Change) -> Footprint:
-    return replace(footprint, config=footprint.config.changed(**change))
+def _with(footprint: Footprint, *changes: remedies.Change) -> Footprint:
+    return replace(footprint, config=footprint.config.changed(**_merged(changes)))
+
+
+def _merged(changes: Iterable[remedies.Change]) -> remedies.Change:
+    return {key: value for change in changes for key, value in change.items()}
 
 
 def _free_bytes(location: str) -> float:

@@ -21,6 +21,8 @@ from rllib_llm.experiments.keeping import Keeper, finish_if_complete
 from rllib_llm.experiments.prepared import Prepared
 from rllib_llm.experiments.saving import SaveSchedule
 from rllib_llm.experiments.showcase import Showcase, announce_best_model
+from rllib_llm.modeling.loading import empty_model
+from rllib_llm.modeling.nf4_loading import check_packable
 from rllib_llm.reporting.reporter import RetryReporter
 from rllib_llm.storage import Folder
 from rllib_llm.task.task import Task
@@ -36,7 +38,12 @@ def preflight(prepared: Prepared, runs_here: bool = True) -> Task | None:
         make(prepared)
     for config in prepared.variants if prepared.is_ours and runs_here else ():
         check_engine_is_installed(config.resolved)
-    return Task(prepared.variants[0].resolved) if prepared.is_ours else None
+    if not prepared.is_ours:
+        return None
+    task = Task(resolved := prepared.variants[0].resolved)
+    if resolved.quantization:
+        check_packable(task.source.model_id, empty_model(task.source.config))
+    return task
 
 
 def launch(

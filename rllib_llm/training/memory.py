@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from rllib_llm.modeling import nf4
 from rllib_llm.modeling.loading import beyond_the_text, decoder_layers
 from rllib_llm.modeling.logprobs import CPU_LOGITS_PER_CHUNK, FUSED_MEMORY_SHARE
 from rllib_llm.modeling.picture_processor import has_vision_tower
@@ -25,8 +26,6 @@ Uses = dict[str, float]
 """Bytes, by what they hold."""
 FP32 = 4
 MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2}
-# Each block of 64 weights of 4 bits also has a scale in fp32.
-NF4_BYTES = 1 / 2 + FP32 / 64
 MOST_TOKENS = 2**40
 
 
@@ -134,7 +133,7 @@ class LearnerMemory:
         sizes = self.sizes
         quantised = sizes.frozen_matrices if self.spec.quantization else 0
         frozen = sizes.total - sizes.trained - quantised
-        return FP32 * sizes.trained + self._stored_item * frozen + NF4_BYTES * quantised
+        return FP32 * sizes.trained + self._stored_item * frozen + nf4.BYTES_PER_WEIGHT * quantised
 
     def state(self) -> Uses:
         """What does not depend on the micro-batch."""

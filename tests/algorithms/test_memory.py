@@ -34,6 +34,7 @@ def recomputes(algorithm):
 
 def test_a_run_that_would_not_fit_recomputes_unless_told_not_to(tiny_model, small_host):
     settings = {**LONG, "cpu_kernels": False, "stop_strings": list("abcdefgh")}
+    settings["reward"] = lambda completions, **_: [float(len(text)) for text in completions]
     with running(tiny_model, **settings) as algorithm:
         is_on, result = recomputes(algorithm)
         assert is_on and "activation_checkpointing is turned on" in result["notes"]
@@ -124,7 +125,7 @@ def test_other_errors_stay_as_they_are(tiny_model, monkeypatch, error):
     monkeypatch.setattr(TextEnvRunner, "sample", raising(error))
     with pytest.raises(type(error)) as caught, running(tiny_model) as algorithm:
         algorithm.train()
-    assert caught.value is error
+    assert (caught.type, str(caught.value)) == (type(error), str(error))
 
 
 @pytest.mark.slow

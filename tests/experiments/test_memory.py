@@ -55,7 +55,7 @@ def test_the_long_recipe_fits_32_gpus_of_80_gb(check):
 
 
 def test_what_it_says_to_change_makes_the_learner_fit(check):
-    arguments = "gpu_node", "7B", "--device=A100-40GB"
+    arguments = "gpu_node", "7B", "--device=32GB"
     long = {"max_response_tokens": 30_000, "activation_checkpointing": "false"}
     code, output = check(*arguments, **long, tensor_parallel_size=2)
     changes = dict(re.findall(r"(\w+): (\w+)", re.search("problem.*? With (.*?) it", output)[1]))
