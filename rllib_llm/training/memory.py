@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from rllib_llm.modeling import nf4
 from rllib_llm.modeling.loading import beyond_the_text, decoder_layers
 from rllib_llm.modeling.logprobs import CPU_LOGITS_PER_CHUNK, FUSED_MEMORY_SHARE
 from rllib_llm.modeling.picture_processor import has_vision_tower
@@ -25,8 +26,6 @@ Uses = dict[str, float]
 """Bytes, by what they hold."""
 FP32 = 4
 MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2}
-# Each block of 64 weights of 4 bits also has a scale in fp32.
-NF4_BYTES = 1 / 2 + FP32 / 64
 MOST_TOKENS = 2**40
 
 
@@ -134,7 +133,7 @@ class LearnerMemory:
         sizes = self.sizes
         quantised = sizes.frozen_matrices if self.spec.quantization else 0
         frozen = sizes.total - sizes.trained - quantised
-        return FP32 * sizes.trained + self._stored_item * frozen + NF4_BYTES * quantised
+        return FP32 * sizes.trained + self._stored_item * frozen + nf4.BYTES_PER_WEIGHT * quantised
 
     def state(self) -> Uses:
         """What does not depend on the micro-batch."""
@@ -224,22 +223,25 @@ class LearnerMemory:
         return norms + attention + mlp + item * inputs
 
     def _at_the_head(self, tokens: float) -> Iterator[Uses]:
-        """A chunk's logits get their gradient, then the head does, and then that is widened."""
+        """FSDP gathers the root through a buffer. Then each chunk's logits get their gradient.
+
+        From that the head gets one, which is widened and added to those of earlier chunks.
+        """
         sizes, logits = self.sizes, self.logits(tokens)
         head = sizes.head * (not self.spec.uses_lora)
         # The last norm keeps what the others do, and the head has its input and a gradient for it.
         last = sizes.shape.hidden_size * (FP32 + 3 * self._stream_item)
         earlier_chunks = self._stream_item * head * (logits == self.logits(MOST_TOKENS))
-        copies = self._copies(layers=1)
-        for chunk, gradient in (
-            (logits, 0),
-            (logits / 2, self.item * head),
-            (0, (self.item + FP32 * self._casts_weights) * head),
+        for chunk, gradient, buffer in (
+            (logits / 2, 0, self.item * sizes.root * self.layout.is_sharded),
+            (logits, 0, 0),
+            (logits / 2, self.item * head, 0),
+            (0, (self.item + FP32 * self._casts_weights) * head, 0),
         ):
             yield {
                 "activations": tokens * (self.kept_per_token + last),
                 "logits": chunk,
-                "copies of weights": copies,
+                "copies of weights": self._copies(layers=1) + buffer,
                 "gradients in transit": earlier_chunks + gradient,
             }
 
