@@ -14,7 +14,7 @@ from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.errors import ConfigError, OutOfMemoryError, UserError, excerpt
 from rllib_llm.task.task import Task
 
-Phase = Literal["loading", "sampling", "scoring", "updating", "saving"]
+Phase = Literal["loading", "sampling", "scoring", "updating", "saving", "running"]
 Shortage = Literal["GPU", "host", "cache"]
 
 _WHEN: dict[Phase, str] = {
@@ -23,6 +23,7 @@ _WHEN: dict[Phase, str] = {
     "scoring": "while scoring the samples for their advantages",
     "updating": "during the update",
     "saving": "while saving the weights",
+    "running": "during the run",
 }
 _WHO: dict[Shortage, str] = {"GPU": "A GPU", "host": "A host", "cache": "vLLM"}
 _TYPES: dict[type[BaseException], Shortage] = {

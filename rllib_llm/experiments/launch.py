@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.error import TuneError
 from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
+from rllib_llm.algorithms.out_of_memory import Phase, explained
 from rllib_llm.config.combinations import check_engine_is_installed
 from rllib_llm.errors import ConfigError, did_you_mean
 from rllib_llm.experiments import tuning
@@ -23,6 +25,7 @@ from rllib_llm.experiments.saving import SaveSchedule
 from rllib_llm.experiments.showcase import Showcase, announce_best_model
 from rllib_llm.modeling.loading import empty_model
 from rllib_llm.modeling.nf4_loading import check_packable
+from rllib_llm.reporting.progress import read_progress
 from rllib_llm.reporting.reporter import RetryReporter
 from rllib_llm.storage import Folder
 from rllib_llm.task.task import Task
@@ -30,6 +33,11 @@ from rllib_llm.task.task import Task
 ONLY_TRIAL = "trial_00000"
 # PBT copies from a checkpoint that its owner may since have followed with others.
 PBT_CHECKPOINTS = 4
+_PHASES: dict[str, Phase] = {
+    "generating": "sampling",
+    "evaluating": "sampling",
+    "updating": "updating",
+}
 
 
 def preflight(prepared: Prepared, runs_here: bool = True) -> Task | None:
@@ -94,7 +102,7 @@ def _run(
         options["max_concurrent_trials"] = spec.max_concurrent_trials
     has_snapshot = any(name.startswith("experiment_state") for name in folder.names())
     parent, _, name = folder.path.rpartition("/")
-    with _naming_a_missing_metric(metric):
+    with _naming_a_missing_metric(metric), _explaining_a_kill_for_memory(prepared, folder):
         analysis = tune.run(
             prepared.algorithm,
             name=name,
@@ -132,6 +140,20 @@ def _naming_a_missing_metric(metric: str | None) -> Iterator[None]:
             raise
         hint = did_you_mean(str(metric), re.findall(r"'([\w/]+)':", str(error)))
         raise ConfigError(f"The results have no metric {metric!r} to rank by.{hint}") from error
+
+
+@contextlib.contextmanager
+def _explaining_a_kill_for_memory(prepared: Prepared, folder: Folder) -> Iterator[None]:
+    """Tune itself fails when Ray kills a trial's process. Its progress shows where it was."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (prepared.is_ours and isinstance(error.__cause__, ray.exceptions.OutOfMemoryError)):
+            raise
+        left = (read_progress(folder.path_of(name)) for name in folder.names())
+        phase = next((_PHASES[progress.phase] for progress in left if progress), "running")
+        config = prepared.variants[0].resolved
+        raise explained(error, phase, config, Task(config)) or error from error
 
 
 def _restores_itself(prepared: Prepared) -> bool:
