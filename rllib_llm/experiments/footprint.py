@@ -32,8 +32,8 @@ PROCESS_BYTES = 2**30
 # A token's id, mask and four floats are in the driver, the object store and a learner. Its text is
 # about four bytes, and is kept twice.
 HOST_BYTES_PER_TOKEN = 3 * (8 + 1 + 4 * FP32) + 2 * 4
-# Compression leaves a log-prob as it is, halves an id, and halves the two copies of the text.
-FILE_BYTES_PER_TOKEN = FP32 + 2 + 4
+# Compression leaves a log-prob as it is, halves an id, and leaves half of one copy of the text.
+FILE_BYTES_PER_TOKEN = FP32 + 2 + 2
 
 
 @dataclass(frozen=True)
