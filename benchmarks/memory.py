@@ -8,7 +8,7 @@ import json
 import math
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +104,7 @@ def trace(footprint: Footprint) -> Traced:
         if layout.sequence_size > 1:
             layout._sequence_group(cpu)
         with fake_tensors():
-            policy = load_policy(config.model_spec, mesh=mesh)
+            policy = load_policy(replace(config.model_spec, cpu_kernels=False), mesh=mesh)
             layout.place(policy, cpu)
             optimizer = Optimizer(policy)
             # This leaves moments and gradients, as later passes find them. It also lets DTensor

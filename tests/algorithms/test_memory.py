@@ -43,8 +43,10 @@ def test_a_run_that_would_not_fit_recomputes_unless_told_not_to(tiny_model, smal
         assert not is_on and "activation_checkpointing" not in plain["notes"]
         assert plain["actor/grad_norm"] == pytest.approx(result["actor/grad_norm"], rel=1e-5)
         assert plain["actor/grad_norm"] > 0
-        reset(algorithm, tiny_model, cpu_kernels=False)
-        assert not recomputes(algorithm)[0]
+        settings |= {"max_response_tokens": 8, "max_tokens_per_micro_batch": 20}
+        reset(algorithm, tiny_model, **settings)
+        is_on, result = recomputes(algorithm)
+        assert not is_on and result["actor/grad_norm"] > 0
 
 
 @pytest.mark.parametrize("given", [{}, {"activation_checkpointing": False}])

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.memory import SHAPES, TOLERANCE, footprint_of, trace, write_shape
 from rllib_llm.cli.main import main
 
-SMALL = (256, 1024, 3, 8, 2, 8000, False)
+SMALL = (256, 1024, 2, 8, 2, 8000, False)
 ROWS = "[{prompt: '1+1', answer: '2'}]"
 
 
