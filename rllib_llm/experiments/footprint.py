@@ -184,7 +184,7 @@ class Footprint:
         """Shards and quantised weights are read piece by piece, and all others whole in fp32."""
         config, sizes = self.config, self.sizes
         pieces = 2 * FP32 * max(sizes.layer, sizes.largest)
-        whole = FP32 * sizes.total
+        whole: float = FP32 * sizes.total
         if config.quantization:
             whole = pieces + self.learner.memory.weight_bytes
         learners = self.learners_per_node * (pieces if self.layout.is_sharded else whole)

@@ -151,7 +151,7 @@ def _explaining_a_kill_for_memory(prepared: Prepared, folder: Folder) -> Iterato
         if not (prepared.is_ours and isinstance(error.__cause__, ray.exceptions.OutOfMemoryError)):
             raise
         left = (read_progress(folder.path_of(name)) for name in folder.names())
-        phase = next((_PHASES[progress.phase] for progress in left if progress), "running")
+        phase: Phase = next((_PHASES[progress.phase] for progress in left if progress), "running")
         config = prepared.variants[0].resolved
         raise explained(error, phase, config, Task(config)) or error from error
 
