@@ -6,10 +6,11 @@ import pytest
 import ray
 import torch
 
-from rllib_llm import GRPO, GRPOConfig
+from rllib_llm import GRPO
 from rllib_llm.algorithms import sizing
 from rllib_llm.algorithms.env_runner import TextEnvRunner
 from rllib_llm.algorithms.learner import TextLearner
+from rllib_llm.algorithms.runner_stream import result_or_error
 from rllib_llm.errors import ConfigError, OutOfMemoryError, RewardError
 from tests.algorithms.helpers import reset, running, tiny_config
 
@@ -104,6 +105,14 @@ def allocate_too_much(*args, **kwargs):
             {"kl_coeff": 0.1},
             "while scoring .* Try max_tokens_per_micro_batch: 19",
         ),
+        (
+            TextEnvRunner,
+            "sample",
+            # An actor's error arrives in this form.
+            raising(result_or_error(raising(torch.OutOfMemoryError("No room.")))),
+            {"engine_kwargs": {"max_sequences": 8}},
+            "GPU .* while sampling.*max_sequences: 4",
+        ),
         (TextEnvRunner, "sample", allocate_too_much, {}, "while sampling.*max_sequences: 128"),
         (
             TextEnvRunner,
@@ -128,25 +137,3 @@ def test_other_errors_stay_as_they_are(tiny_model, monkeypatch, error):
     with pytest.raises(type(error)) as caught, running(tiny_model) as algorithm:
         algorithm.train()
     assert (caught.type, str(caught.value)) == (type(error), str(error))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("phase", ["sampling", "the update"])
-def test_an_actors_error_is_explained_too(ray_cluster, tiny_model, phase):
-    class Runner(TextEnvRunner):
-        def sample(self, request):
-            raise torch.OutOfMemoryError(FROM_CUDA)
-
-    class Learner(TextLearner):
-        def before_gradient_based_update(self, *, timesteps):
-            if self.layout.is_first:
-                raise torch.OutOfMemoryError(FROM_CUDA)
-
-    settings = {"num_env_runners": 1, "env_runner_cls": Runner}
-    if phase == "the update":
-        settings = {"num_learners": 2, "learner_class": Learner}
-    with (
-        running(tiny_model, GRPOConfig, **settings) as algorithm,
-        pytest.raises(OutOfMemoryError, match=f"A GPU ran out of memory .*{phase}. Try"),
-    ):
-        algorithm.train()
