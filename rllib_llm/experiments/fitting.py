@@ -92,6 +92,9 @@ def _vllm(footprint: Footprint) -> Iterator[Finding]:
         f"about {_gib(sum(uses.values()))} GiB of each GPU{when}; the cache holds "
         f"{vllm.sequences:,} sequences of {footprint.lengths.sequence:,} tokens\n{_parts(uses)}",
     )
+    if footprint.config.tensor_parallel_size > (gpus := footprint.machine.gpus_per_node):
+        remedy = "Lower tensor_parallel_size, or give --gpus-per-node."
+        yield Finding("warning", f"A vLLM must lie on one node, and that has {gpus} GPUs. {remedy}")
     if not vllm.can_start:
         yield Finding(
             "problem",

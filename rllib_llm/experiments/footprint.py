@@ -194,6 +194,8 @@ class Footprint:
         config, sizes, learners = self.config, self.sizes, self.learners_per_node
         memory, vllm = self.learner.memory, self.vllm
         moments = (MOMENT_BYTES[config.optimizer] - memory.moment_bytes) * sizes.trained
+        offloaded = moments / self.layout.shard_size + self.learner.offloaded_models
+        asleep = vllm.weights if vllm and config.shares_gpus else 0
         is_stored = config.num_env_runners or config.num_learners
         sent = sizes.trained * (FP32 if config.model_spec.uses_lora else memory.item)
         sent *= bool(is_stored) and config.weight_transfer == "object_store"
@@ -203,11 +205,8 @@ class Footprint:
         return {
             "learners": 0 if self.gpu_bytes else learners * self.learner.peak,
             "samplers": max(self._runners_per_node, 1) * _total(sampler),
-            "offloaded": learners
-            * (moments / self.layout.shard_size + self.learner.offloaded_models),
-            "vLLM's weights while it sleeps": learners * vllm.weights * config.shares_gpus
-            if vllm
-            else 0,
+            "offloaded": learners * offloaded,
+            "vLLM's weights while it sleeps": learners * asleep,
             "weights for the runners": (2 + config.max_staleness) * sent,
             "rollouts": HOST_BYTES_PER_TOKEN * tokens,
         }

@@ -91,8 +91,9 @@ def test_a_host_too_small_to_load_whole_models_is_a_problem(check):
     assert check("gpu_node", "7B", "--host-memory=200GB", lora_rank=8)[0] == 0
 
 
-def test_rollout_files_count_towards_the_disk(check):
-    assert "rollout_keep_ratio" not in check("dapo_long", "1.5B", free_tib=0.5)[1]
+def test_it_warns_of_rollout_files_and_of_a_vllm_wider_than_a_node(check):
+    output = check("dapo_long", "1.5B", "--gpus-per-node=2", free_tib=0.5)[1]
+    assert "rollout_keep_ratio" not in output and "Lower tensor_parallel_size" in output
     code, output = check("dapo_long", "1.5B", free_tib=0.5, rollout_keep_ratio=1)
     assert code == 0 and "Lower rollout_keep_ratio" in output
 
