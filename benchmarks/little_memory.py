@@ -1,4 +1,4 @@
-"""The memory that nf4, adamw_8bit and offload save: python benchmarks/little_memory.py [NAME...]
+"""The memory of a 1.5B model under nf4: python benchmarks/little_memory.py [fp32] [bf16]
 
 Each figure is from a fresh process on the CPU, under Linux.
 """
@@ -53,23 +53,29 @@ def train(folder, model, iterations, **settings):
     print(json.dumps(facts | {"seconds": results[-1]["time_this_iter_s"]}))
 
 
-def nf4(folder):
+def measure(folder, precision):
     """Peak resident memory from loading through two iterations, with LoRA of rank 16."""
-    save_random_qwen(folder)
-    for precision in ("fp32", "bf16"):
-        settings = {"model": folder, "iterations": 2, "lora_rank": 16, "quantization": "nf4"}
-        settings |= {"precision": precision, "activation_checkpointing": True}
-        measured = run(sys.executable, Path(__file__), json.dumps(settings))
-        facts = measured.lines[-1]
-        print(
-            f"  {precision}, {facts['tokens']:.0f} tokens: "
-            f"{measured.peak_gib - facts['libraries']:.2f} GiB above the libraries' "
-            f"{facts['libraries']:.2f}; loading {facts['loading']:.0f} s, "
-            f"an iteration {facts['seconds']:.0f} s",
-            flush=True,
-        )
+    if not Path(folder, "config.json").exists():
+        save_random_qwen(folder)
+    settings = {"model": folder, "iterations": 2, "lora_rank": 16, "quantization": "nf4"}
+    settings |= {"precision": precision, "activation_checkpointing": True}
+    measured = run(sys.executable, Path(__file__), json.dumps(settings))
+    facts = measured.lines[-1]
+    print(
+        f"  {facts['tokens']:.0f} tokens: {measured.peak_gib - facts['libraries']:.2f} GiB above "
+        f"the libraries' {facts['libraries']:.2f}; loading {facts['loading']:.0f} s, "
+        f"an iteration {facts['seconds']:.0f} s"
+    )
+
+
+def fp32(folder):
+    measure(folder, "fp32")
+
+
+def bf16(folder):
+    measure(folder, "bf16")
 
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    run_named([nf4], child=train)
+    run_named([fp32, bf16], child=train)
