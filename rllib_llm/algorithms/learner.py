@@ -21,17 +21,19 @@ from rllib_llm.algorithms.shipping import unpack_code
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.lora import has_experts_without_adapter
+from rllib_llm.modeling.nf4 import count_weights
 from rllib_llm.modeling.packing import PackedBatch
 from rllib_llm.modeling.policy import Policy, TokenOutputs
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.slowdowns import SLOWDOWNS
 from rllib_llm.training import host_memory
+from rllib_llm.training.adamw_8bit import moment_bytes
 from rllib_llm.training.budget import DeviceShare, weight_bytes
 from rllib_llm.training.flops import peak_flops
 from rllib_llm.training.optimizer import Gradients, Optimizer, clipped_gradients, default_adamw
-from rllib_llm.training.parallel import whole
 from rllib_llm.training.reference import Frozen, initial_adapter, separate_model
 from rllib_llm.training.samples import PerToken, Sample
+from rllib_llm.training.sharding import whole
 from rllib_llm.training.update import UpdateHooks, Updater, UpdateReport
 
 StateKind = Literal["weights", "optimizer"]
@@ -61,7 +63,8 @@ class TextLearner(ray_private.LearnerOverrides):
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         """Registers AdamW. Warm-up and decay scale the rate of whatever is registered."""
         params = self.get_parameters(self.module[module_id])
-        adamw = default_adamw(self.policy, self.resolved.step_settings(0, 0), params)
+        settings = self.resolved.step_settings(0, 0)
+        adamw = default_adamw(self.policy, settings, params, self.resolved.optimizer)
         self.register_optimizer(module_id=module_id, optimizer=adamw, params=params)
 
     def compute_loss_for_module(
@@ -98,7 +101,6 @@ class TextLearner(ray_private.LearnerOverrides):
         use_assigned_cpus()
         host_memory.leave_new_tensors_unfilled()
         self._adopt(self.config)
-        self.layout = self.resolved.layout.of_this_process()
         self._overrides = hooks.overrides(self.config.learner_class, TextLearner)
         super().build()
         if self.device.type == "cpu":
@@ -165,8 +167,13 @@ class TextLearner(ray_private.LearnerOverrides):
             notes.append("torch_compile_learner leaves the layers of the plain path uncompiled.")
         if policy.spec.lora_rank and has_experts_without_adapter(policy.model):
             notes.append("The routed experts have no adapter. Add experts to lora_target_modules.")
+        if self.layout.num_copies > 1:
+            notes.append(
+                f"FSDP keeps {self.layout.num_copies} copies of the model, each on "
+                f"{self.layout.shard_size} learners, so that fewer weights travel between nodes."
+            )
         return LearnerInfo(
-            num_parameters=sum(weight.numel() for weight in policy.parameters()),
+            num_parameters=count_weights(policy),
             shapes={name: list(w.shape) for name, w in policy.trainable_weights().items()},
             optimizers=[type(optimizer).__name__ for optimizer in self.optimizer.optimizers],
             has_own_loss=bool(self._overrides & _LOSS_HOOKS),
@@ -178,8 +185,9 @@ class TextLearner(ray_private.LearnerOverrides):
 
     def site(self) -> Site:
         """Before the first step, which adds Adam's two moments. Gradients are freed after each."""
-        trained = sum(weight.numel() for weight in self.policy.trainable_weights().values())
-        moments = 0 if self.resolved.offload else 8 * trained // self.layout.shard_size
+        shapes = [weight.shape for weight in self.policy.trainable_weights().values()]
+        size = sum(moment_bytes(shape, self.resolved.optimizer) for shape in shapes)
+        moments = 0 if self.resolved.offload else size // self.layout.shard_size
         return own_site(self.device, bytes_to_come=moments)
 
     def annotate(
@@ -198,7 +206,8 @@ class TextLearner(ray_private.LearnerOverrides):
         with host_memory.reusing_freed_tensors(self.policy.kernels):
             report = self.updater.update(request)
         self.after_gradient_based_update(timesteps=timesteps)
-        report.logged, report.slowdowns = self.metrics.reduce(), [*SLOWDOWNS]
+        logged, report.slowdowns = self.metrics.reduce(), [*SLOWDOWNS]
+        report.logged = {} if self.layout.sequence_rank else logged  # Each sample counts once.
         if self.device.type == "cuda":
             report.add(
                 allocated_bytes=torch.cuda.max_memory_allocated(self.device),
@@ -270,11 +279,15 @@ class TextLearner(ray_private.LearnerOverrides):
         return scorers
 
     def _load_frozen(self, spec: ModelSpec) -> Frozen:
-        model = load_policy(spec, trainable=False, bound_for=self.device).requires_grad_(False)
+        mesh = self.layout.shard_mesh(self.device)
+        model = load_policy(spec, trainable=False, bound_for=self.device, mesh=mesh)
+        model.requires_grad_(False)
         if spec.model_id == self.policy.spec.model_id:  # Its tower is the same.
             model.vision.features = self.policy.vision.features
         offload = self.resolved.offload and not self.layout.is_sharded
-        if not offload:
+        if offload:
+            self.layout.share_tokens(model, self.device)
+        else:
             self.layout.place(model, self.device)
             self._frozen_bytes += weight_bytes(model)
         return separate_model(model, self.device, offload)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from rllib_llm.cpu_kernels import CpuKernels
+from rllib_llm.modeling.nf4 import count_packed
 from rllib_llm.modeling.packing import PackedBatch
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.shapes import attention_shapes
@@ -39,7 +40,7 @@ class FlopCounter:
         head = policy.model.get_output_embeddings().weight
         embeddings = {id(m.weight) for m in policy.modules() if isinstance(m, torch.nn.Embedding)}
         experts_per_token = getattr(config, "num_experts_per_tok", None) or 0
-        self._per_token = 0.0
+        self._per_token = 2.0 * count_packed(policy.model)
         for weight in policy.model.parameters():
             if weight.ndim > 1 and weight is not head and id(weight) not in embeddings:
                 stacked = weight.ndim == 3 and weight.shape[1] > 1 and experts_per_token

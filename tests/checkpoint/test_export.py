@@ -1,14 +1,18 @@
 """Exports of checkpoints in each layout. tests/parity covers the families and the log-probs."""
 
+import functools
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from rllib_llm.cli.main import main
+from rllib_llm.errors import CheckpointError
 from rllib_llm.modeling.loading import load_model
 from tests.algorithms.helpers import running
 from tests.families import family_folder, save_family
@@ -138,3 +142,15 @@ def test_the_runs_template_replaces_every_other_and_nothing_else_is_lost(tiny_mo
         assert {name: (folder / name).read_text() for name in expected} == expected
         assert not (folder / "optimizer.pt").exists()
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == template
+
+
+def test_a_full_temporary_folder_is_named_and_the_earlier_export_stays(
+    tiny_model, tmp_path, monkeypatch
+):
+    with running(tiny_model, **TASK) as algorithm:
+        algorithm.export_pretrained(tmp_path)
+        full = functools.partial(Path("/dev/full").open, "wb", 0)
+        monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda dir: full())
+        with pytest.raises(CheckpointError, match=r"is full\. Set TMPDIR"):
+            algorithm.export_pretrained(tmp_path)
+    assert tensors_in(tmp_path).keys() == tensors_in(tiny_model).keys()
