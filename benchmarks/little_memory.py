@@ -1,9 +1,10 @@
-"""The memory of a 1.5B model under nf4: python benchmarks/little_memory.py [fp32] [bf16]
+"""Training in little memory, on a CPU under Linux: python benchmarks/little_memory.py [NAME...]
 
-Each figure is from a fresh process on the CPU, under Linux.
+`fp32` and `bf16` train a random 1.5B model under nf4. `step` compares the optimisers' peaks.
 """
 
 import importlib
+import itertools
 import json
 import string
 import sys
@@ -17,12 +18,16 @@ from measure import run, run_named
 from workloads import never_ties
 
 from rllib_llm import GRPOConfig
+from rllib_llm.modeling.loading import load_policy
 from rllib_llm.modeling.low_bit import bitsandbytes
+from rllib_llm.modeling.source import ModelSpec
+from rllib_llm.training.optimizer import Optimizer, StepSettings, default_adamw
 from tests.tiny import text_settings, tiny_tokenizer
 
 QWEN_1_5B = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
 QWEN_1_5B |= {"num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": 151_936}
 QWEN_1_5B |= {"max_position_embeddings": 32_768, "initializer_range": 0.02}
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, REPLY_TOKENS = 2040, 8
 
 
@@ -76,6 +81,26 @@ def bf16(folder):
     measure(folder, "bf16")
 
 
+def step(folder):
+    """The device's memory in two steps of SmolLM2-135M, counted on the posing device."""
+    from tests.posing.device import DEVICE, posing  # Its import changes torch for the process.
+    from tests.posing.memory import device_memory
+
+    spec, settings = ModelSpec(SMALL_MODEL, cpu_kernels=False), StepSettings(1e-5)
+    for kind, offload in itertools.product(("adamw", "adamw_8bit"), (False, True)):
+        with posing(), device_memory() as memory:
+            policy = load_policy(spec, bound_for=DEVICE).to(DEVICE)
+            weights = list(policy.trainable_weights().values())
+            optimizer = Optimizer(policy, offload, [default_adamw(policy, settings, weights, kind)])
+            for _ in range(2):
+                optimizer.step(settings)
+            state = sum(tensor.nbytes for tensor in optimizer.state().values())
+        print(
+            f"  {kind}, offload {offload}: a peak of {memory.peak / 2**20:.0f} MiB, "
+            f"and {state / 2**20:.0f} MiB of moments"
+        )
+
+
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    run_named([fp32, bf16], child=train)
+    run_named([fp32, bf16, step], child=train)
