@@ -319,6 +319,8 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
         try:
             self._end_trial()
         finally:
+            if self.learner_group and self.learner_group.is_remote:
+                ray_private.stop_learners(self.learner_group)
             super().cleanup()
             return_freed_memory()
 

@@ -154,7 +154,8 @@ class TextLearner(ray_private.LearnerOverrides):
             mean_loss if self._overrides & _LOSS_HOOKS else None,
             self.postprocess_gradients if self._overrides & _GRADIENT_HOOKS else None,
         )
-        share = DeviceShare(self.resolved.num_gpus_per_learner, self._frozen_bytes)
+        fraction, moments = self.resolved.num_gpus_per_learner, self.resolved.moment_bytes_on_device
+        share = DeviceShare(fraction, self._frozen_bytes, moments)
         return Updater(self.policy, self.optimizer, self.layout, own, share)
 
     def info(self) -> LearnerInfo:

@@ -222,7 +222,10 @@ def _results_or_first_error(calls: Mapping[ray.ObjectRef, Any]) -> list[Any]:
             for call in stuck:
                 ray.kill(calls[call])
             # A survivor's error about its lost peer may come before the news of the death.
-            if any(isinstance(c.future().exception(), ray.exceptions.RayActorError) for c in ended):
+            errors = [call.future().exception() for call in ended]
+            for killed in (e for e in errors if isinstance(e, ray.exceptions.OutOfMemoryError)):
+                raise killed from None
+            if any(isinstance(each, ray.exceptions.RayActorError) for each in errors):
                 raise LearnerLostError("A learner has died. Resume from a checkpoint.") from error
             cause = getattr(error, "cause", None)
             raise cause if isinstance(cause, UserError) else error from None

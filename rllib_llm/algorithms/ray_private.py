@@ -166,6 +166,14 @@ def learner_actors(group: Any) -> list[Any]:
     return list(group._workers)
 
 
+def stop_learners(group: Any) -> None:
+    """RLlib allows for a dead learner, but not for one that Ray has killed for its memory."""
+    try:
+        group.shutdown()
+    except ray.exceptions.OutOfMemoryError:
+        group._backend_executor.shutdown(graceful_termination=False)
+
+
 def runner_actors(group: Any) -> dict[int, Any]:
     return dict(group._worker_manager.actors())
 

@@ -6,11 +6,12 @@ import io
 import sys
 from collections.abc import Sequence
 
-from rllib_llm.errors import UserError
+from rllib_llm.errors import OutOfMemoryError, UserError
 from rllib_llm.redaction import redacted
 
 # Each module has a docstring for --help, add_arguments(parser) and run(arguments) -> exit code.
 COMMANDS = ("train", "check", "convert", "eval", "report", "export", "test", "doctor")
+EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 
@@ -38,6 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         from rllib_llm.reporting.text import plain_lines
 
         print("error:", "\n".join(plain_lines(redacted(str(error)))), file=sys.stderr)
-        return EXIT_BAD_INPUT
+        return EXIT_FAILED if isinstance(error, OutOfMemoryError) else EXIT_BAD_INPUT
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED

@@ -5,9 +5,11 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import ray
 
 from benchmarks.memory import SHAPES, TOLERANCE, footprint_of, trace, write_shape
 from rllib_llm.cli.main import main
+from rllib_llm.reporting.progress import ProgressWriter
 
 SMALL = (256, 1024, 2, 8, 2, 8000, False)
 ROWS = "[{prompt: '1+1', answer: '2'}]"
@@ -111,3 +113,16 @@ def test_it_warns_of_rollout_files_and_of_a_vllm_wider_than_a_node(check):
 def test_a_machine_that_makes_no_sense_is_refused(capsys, flag, words):
     assert main(["check", "gpu_node", flag]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_trial_that_ray_kills_for_memory_is_explained(
+    ray_cluster, experiment, tmp_path, monkeypatch, capsys
+):
+    def end_as_tune_does(*args, storage_path, name, **kwargs):
+        ProgressWriter(f"{storage_path}/{name}/trial_00000").update("updating", 0, 1)
+        killed = ray.exceptions.OutOfMemoryError("Ray has killed it.")
+        raise RuntimeError(f"Caught unexpected exception: {killed}") from killed
+
+    monkeypatch.setattr("ray.tune.run", end_as_tune_does)
+    assert main(["train", experiment(), "--output", str(tmp_path / "runs")]) == 1
+    assert "during the update. Try activation_checkpointing: true" in capsys.readouterr().err
