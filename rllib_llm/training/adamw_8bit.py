@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
 from rllib_llm.modeling.low_bit import bitsandbytes, require_bitsandbytes
-from rllib_llm.training.parallel import sharded_like
+from rllib_llm.training.sharding import sharded_like
 
 BLOCK = 256
 """This many values share a scale. The kernels fix it."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from rllib_llm.errors import CheckpointError, ConfigError
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.training.adamw_8bit import CODES, MOMENTS, SCALES, RowwiseAdamW8bit
-from rllib_llm.training.parallel import sharded_like, whole
+from rllib_llm.training.sharding import sharded_like, whole
 
 Gradients = dict[Tensor, Any]
 """Each weight's gradient, or None."""

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.modeling.sequence_parallel import check_split
 from rllib_llm.training.passes import BACKWARD, FORWARD, Pass, directions_of
-from rllib_llm.training.sharding import shard, sharded_like, whole  # noqa: F401
+from rllib_llm.training.sharding import shard
 
 T = TypeVar("T")
 # The rest of a device is needed for activations, or for vLLM's cache.
