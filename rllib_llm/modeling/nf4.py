@@ -16,8 +16,8 @@ from rllib_llm.cpu_kernels import CpuKernels
 from rllib_llm.modeling.low_bit import bitsandbytes, require_bitsandbytes
 from rllib_llm.modeling.text_names import path_of
 
-BLOCK = 64
-"""This many weights share a scale."""
+BLOCK = 32
+"""This many weights share a scale. The usual 64 cost a small model much of its exploration."""
 BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK
 
 

@@ -9,13 +9,28 @@ from typing import Any
 import safetensors
 import transformers
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import register_quantizer
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from rllib_llm.errors import ModelError
 from rllib_llm.modeling.files import pretrained
 from rllib_llm.modeling.lora import expert_stacks
 from rllib_llm.modeling.low_bit import bitsandbytes, require_bitsandbytes
-from rllib_llm.modeling.nf4 import Nf4Conv1D, Nf4Linear, Nf4Matrix, layers_to_pack
+from rllib_llm.modeling.nf4 import BLOCK, Nf4Conv1D, Nf4Linear, Nf4Matrix, layers_to_pack
+
+_METHOD = "rllib_llm_nf4"
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(Bnb4BitHfQuantizer):
+    """transformers' own has no setting for the size of a block."""
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        super()._process_model_before_weight_loading(model, **options)
+        for weight in model.parameters():
+            if isinstance(weight, bitsandbytes().nn.Params4bit):
+                weight.blocksize = BLOCK
 
 
 def load_in_nf4(model_id: str, empty: Any, **options: Any) -> Any:
@@ -24,15 +39,13 @@ def load_in_nf4(model_id: str, empty: Any, **options: Any) -> Any:
     require_bitsandbytes("quantization: nf4")
     linear_4bit, layers = bitsandbytes().nn.Linear4bit, layers_to_pack(empty)
     others = [path for path, _ in empty.named_modules() if path and path not in layers]
-    options |= {
-        "config": empty.config,
-        "device_map": {"": "cpu"},
-        "quantization_config": transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            llm_int8_skip_modules=[f"{re.escape(path)}$" for path in others],
-        ),
-    }
+    packing = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        llm_int8_skip_modules=[f"{re.escape(path)}$" for path in others],
+    )
+    packing.quant_method = _METHOD
+    options |= {"config": empty.config, "device_map": {"": "cpu"}, "quantization_config": packing}
     with ExitStack() as files:
         if tensors := _unread_tensors(model_id, files):
             model = type(empty).from_pretrained(None, state_dict=tensors, **options)

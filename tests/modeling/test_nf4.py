@@ -1,4 +1,4 @@
-"""A packed policy, against the stock model with the weights that transformers' own nf4 gives."""
+"""A packed policy, against the stock model with rounded weights."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ import transformers
 from rllib_llm.engines.choice import torch_engine
 from rllib_llm.errors import ModelError
 from rllib_llm.modeling.loading import load_policy
+from rllib_llm.modeling.low_bit import bitsandbytes
 from rllib_llm.modeling.nf4 import count_packed, count_weights
 from rllib_llm.modeling.source import ModelSpec
 from rllib_llm.training.budget import weight_bytes
@@ -26,13 +27,17 @@ NF4 = {"lora_rank": 2, "quantization": "nf4"}
 
 
 def rounded_model(folder):
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    packed = load(folder, dtype=torch.float32, quantization_config=config, device_map="cpu")
-    model = stock_model(folder)
-    for name, weight in packed.dequantize().named_parameters():
-        is_conv = isinstance(model.get_submodule(name.rpartition(".")[0]), transformers.Conv1D)
-        model.get_parameter(name).data = weight.T if is_conv and weight.ndim == 2 else weight
+    """Each block of 32 is scaled by its largest value, and goes to the nearest of nf4's levels."""
+    model, levels = stock_model(folder), bitsandbytes().functional.get_4bit_type("nf4", "cpu")
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            matrix = (
+                layer.weight.data.T if type(layer) is transformers.Conv1D else layer.weight.data
+            )
+            blocks = matrix.reshape(-1, 32)
+            scales = blocks.abs().amax(1, keepdim=True)
+            nearest = torch.bucketize(blocks * (1 / scales), (levels[1:] + levels[:-1]) / 2)
+            matrix.copy_((levels[nearest] * scales).view_as(matrix))
     return model
 
 
@@ -81,7 +86,7 @@ def test_it_counts_as_the_same_model_and_keeps_no_matrix(tmp_path_factory):
     assert count_weights(packed) == sum(weight.numel() for weight in plain.parameters())
     assert FlopCounter(packed).count(batch, True) == FlopCounter(plain).count(batch, True)
     assert count_packed(packed) > 0.9 * count_weights(packed)
-    assert weight_bytes(plain) - weight_bytes(packed) == (4 - 4.5 / 8) * count_packed(packed)
+    assert weight_bytes(plain) - weight_bytes(packed) == (4 - 5 / 8) * count_packed(packed)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
         packed(batch, 1.0)
     assert kept and not {(256, 256), (256, 272), (272, 256)} & set(kept)
