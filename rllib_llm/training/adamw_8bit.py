@@ -26,7 +26,7 @@ SCALES = tuple(f"{moment}_scales" for moment in MOMENTS)
 # Small weights keep fp32 moments, as in the library. So do those whose rows fill little of a block.
 LEAST_SIZE, LEAST_WIDTH = 4096, 64
 # A weight is stepped in pieces, which bound the padded copies and the CPU kernel's fp32 tensors.
-CPU_PIECE, GPU_PIECE = 2**20, 2**24
+CPU_PIECE, GPU_PIECE = 2**20, 2**22
 _SIGNED_ZERO = 127  # This is the code of a first moment of 0.
 
 
