@@ -18,7 +18,8 @@ def current_page() -> str:
         lines += [f"## {group.capitalize()}\n", "| Key | Default | Meaning |", "|---|---|---|"]
         for field in fields:
             text = field.default if isinstance(field.default, str) else json.dumps(field.default)
-            default = "" if text in ("", "null") else f"`{text}`"
+            is_unset = text in ("", "null") or field.name == "activation_checkpointing"
+            default = "" if is_unset else f"`{text}`"
             lines.append(f"| `{field.name}` | {default} | {field.metadata['doc']} |")
         lines.append("")
     unfired = {*CALLBACK_KEYS} - {f"callbacks_{name}" for name in FIRED_CALLBACKS}

@@ -62,7 +62,7 @@ class Settings:
     max_observation_chars: int = setting(10_000, "task", "A longer observation loses its middle.", at_least=1)
     teacher_model_id: str | None = setting(None, "task", "The teacher for `advantage: distillation`. It needs the policy's vocabulary.")
 
-    engine: Literal["auto", "torch", "vllm"] = setting("auto", "generation", "`auto` is vLLM if it is installed, there is a GPU, and `top_p`, `top_k`, `min_p` and `repetition_penalty` are unset.")
+    engine: Literal["auto", "torch", "vllm"] = setting("auto", "generation", "`auto` is vLLM if it is installed, there is a GPU, and `quantization`, `top_p`, `top_k`, `min_p` and `repetition_penalty` are unset.")
     engine_kwargs: dict[str, Any] | None = setting(None, "generation", "For vLLM, arguments of `vllm.LLM`. For torch: `max_sequences` (256) and `max_cached_tokens` (2 GB, or a fifth of the GPU).")
     temperature: float = setting(1.0, "generation", "Sampler and learner both use the tempered distribution.", above=0)
     top_p: float = setting(1.0, "generation", "Nucleus sampling. With this and the next three, log-probs stay those of the whole tempered policy, so the samples are somewhat off-policy. vLLM can give those only at a `temperature` of 1.", above=0, at_most=1)

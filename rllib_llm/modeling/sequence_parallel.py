@@ -87,7 +87,8 @@ class TokenShare:
         """Every learner gets all sampled tokens' values, since a loss may need whole sequences."""
         own = torch.stack(columns)[:, : len(places)]
         spread = own.new_zeros(len(own), length).index_copy(1, on_device(places, own.device), own)
-        return list(self._from_all(spread).sum(0))
+        # Each is summed apart, because FSDP's hooks can be lost on an output that is a view.
+        return [column.sum(0) for column in self._from_all(spread).unbind(1)]
 
     def with_all_tokens(self, own: Tensor) -> Tensor:
         """From [heads, own tokens, size] to [own heads, tokens, size]."""
