@@ -79,7 +79,7 @@ def _unread_tensors(model_id: str, files: ExitStack) -> dict[str, Any]:
 
     transformers would map the files, and each page would stay resident until it had read them all.
     """
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path in _safetensors_files(model_id):
         file = files.enter_context(safetensors.safe_open(path, "pt", backend="pread"))
         tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
