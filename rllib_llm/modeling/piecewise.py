@@ -6,6 +6,7 @@ them before that, which is wrong wherever a conversion cuts or joins along the s
 
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,13 +28,14 @@ _IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
 @contextmanager
 def keeping(keep: Keep) -> Iterator[None]:
     """For the length of a `from_pretrained`, whose threads would read ahead without limit."""
+    reader = threading.get_ident()  # torch calls the hook for every module of the process.
 
     def replace(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         # transformers marks what it has read. Our mark is for a tied weight, which comes again.
         marks = vars(weight)
         is_new = marks.get("_is_hf_initialized") and not marks.get("is_kept")
         is_plain = type(weight) is nn.Parameter and weight.dtype in (torch.float32, torch.bfloat16)
-        if not (is_new and is_plain and weight.ndim > 1):
+        if not (is_new and is_plain and weight.ndim > 1 and threading.get_ident() == reader):
             return None
         kept = nn.Parameter(keep(weight.detach().float()))
         vars(kept).update(marks, is_kept=True)
