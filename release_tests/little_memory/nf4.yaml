@@ -1,10 +1,10 @@
-# The lora test, on weights that are held in 4 bits.
+# The lora test with twice the prompts, on weights that are held in 4 bits.
 nf4:
   run: GRPO
   stop: {training_iteration: 14}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
-    evaluation/score/mean: 0.7
+    evaluation/score/mean: 0.8
     rollout/logprob_gap: {max: 1e-3}
   checkpoint: {at_end: false, keep_best: 0}
   config:
@@ -17,8 +17,8 @@ nf4:
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
-    overlong_buffer_tokens: 6  # a length penalty makes a smaller batch do
-    num_unique_prompts_per_iter: 4
+    overlong_buffer_tokens: 6
+    num_unique_prompts_per_iter: 8  # the rounded model explores less, and with 4 most seeds miss
     lr: 5e-4
     lora_rank: 8
     quantization: nf4
