@@ -38,8 +38,8 @@ class CheckpointError(UserError):
     """A checkpoint cannot be written or read."""
 
 
-class OutOfMemoryError(UserError, RuntimeError):
-    """A device or a host has run out of memory. Like torch's own, it is a `RuntimeError`."""
+class OutOfMemoryError(UserError, RuntimeError, MemoryError):
+    """A device or a host has run out of memory. What catches Python's error catches it too."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

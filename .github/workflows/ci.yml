@@ -23,6 +23,18 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
 
+  thorough-tests:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.11"}
+      - name: Make room for the environments with torch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make test-slow ARGS="-m thorough"
+
   release-tests:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest

@@ -46,6 +46,10 @@ _HELPS_WITHOUT_GRADIENTS = {
 }
 
 
+class _GpuOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """A program may catch torch's error, to try a smaller batch."""
+
+
 def explained(
     error: Exception, phase: Phase, config: ResolvedConfig, task: Task
 ) -> Exception | None:
@@ -59,9 +63,10 @@ def explained(
             f"{_remedy(shortage, phase, config, task)}. `rllib-llm check` estimates what the run "
             f"needs. The first error was: {excerpt(quote)}"
         )
+        kind = _GpuOutOfMemoryError if shortage == "GPU" else OutOfMemoryError
         # A trial that has lost a learner is retried, whatever the cause.
         is_lost = isinstance(error, LearnerLostError)
-        return LearnerLostError(f"{error} {message}") if is_lost else OutOfMemoryError(message)
+        return LearnerLostError(f"{error} {message}") if is_lost else kind(message)
     return None
 
 

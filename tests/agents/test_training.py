@@ -215,6 +215,7 @@ def play(row, base_url, api_key):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_subprocess_trains_under_tune_with_two_runners_and_resumes(
     ray_cluster, tiny_model, tmp_path, pytestconfig
 ):

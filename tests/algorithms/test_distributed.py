@@ -45,7 +45,12 @@ def process_ids(algorithm):
 
 
 @pytest.mark.parametrize(
-    ("sharding", "rank"), [("ddp", 0), ("fsdp", 0), pytest.param("fsdp", 2, marks=pytest.mark.slow)]
+    ("sharding", "rank"),
+    [
+        ("ddp", 0),
+        ("fsdp", 0),
+        pytest.param("fsdp", 2, marks=[pytest.mark.slow, pytest.mark.thorough]),
+    ],
 )
 def test_two_learners_act_as_one_and_never_deadlock(tmp_path, sharding, rank):
     """One test, since starting the learners takes most of its time."""
@@ -144,6 +149,7 @@ def test_runners_give_the_rollouts_of_one_process_even_when_they_die(tiny_model,
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_hung_or_broken_runner_is_replaced_and_a_users_error_is_passed_on(tiny_model):
     def breaks_its_contract(completions, trainer_state, **_):
         return [1.0] * (len(completions) if trainer_state.global_step < 3 else 1)

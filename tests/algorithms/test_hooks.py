@@ -247,7 +247,7 @@ def test_a_callback_gets_an_rllib_episode_of_text(tiny_model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+@pytest.mark.parametrize("sharding", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
 def test_hooks_on_two_learners_act_as_on_one(tiny_model, sharding):
     class All(EntropyBonus, learner_with(torch.optim.Adam, 1e-3)):
         def postprocess_gradients(self, gradients_dict):

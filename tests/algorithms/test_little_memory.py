@@ -84,7 +84,10 @@ def test_both_exports_give_the_trained_policy(model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("ray_cluster")
-@pytest.mark.parametrize("settings", [{"sharding": "fsdp", "offload": True}, NF4])
+@pytest.mark.parametrize(
+    "settings",
+    [{"sharding": "fsdp", "offload": True}, pytest.param(NF4, marks=pytest.mark.thorough)],
+)
 def test_two_learners_act_as_one_and_share_its_checkpoints(model, tmp_path, settings):
     alone = TASK | EIGHT_BIT | {key: settings[key] for key in settings.keys() - {"sharding"}}
     with (

@@ -60,6 +60,7 @@ def on_logical_gpus(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_16_colocated_learners_are_placed_on_two_nodes_of_8_gpus(ray_cluster, on_logical_gpus):
     """With bare actors in the learners' place, as 16 real ones would import torch 16 times."""
 
@@ -102,6 +103,7 @@ def test_16_colocated_learners_are_placed_on_two_nodes_of_8_gpus(ray_cluster, on
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_colocated_runner_starts_and_restarts_on_its_learners_gpus(
     ray_cluster, tiny_model, on_logical_gpus, monkeypatch
 ):

@@ -95,6 +95,7 @@ def test_the_command_passes_where_ray_gymnasium_and_vllm_are_missing(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_comparison_of_learners_runs_over_gloo(tmp_path):
     command = [sys.executable, "-m", "rllib_llm.doctor.isolation", FUNCTIONS["FSDP"], tmp_path]
     subprocess.run(command, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})

@@ -23,6 +23,7 @@ def histories(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tmp_path, capsys):
     file = experiment(
         {"lr": {"grid_search": [1e-4, 1e-2, 8e-3, 1e-6, 1e-5, 0.0]}},
@@ -77,6 +78,7 @@ def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_path, monkeypatch):
     import mlflow
 

@@ -294,6 +294,7 @@ def test_an_error_of_the_users_is_not_retried(experiment, tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_on_s3_resumes_after_its_local_files_are_gone(experiment, undisturbed, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+import pytest
+
 from tests.agents import plain
 from tests.architectures import ALL, ON_THE_TREE, RESIZED
 from tests.families import FAMILIES
@@ -34,8 +36,14 @@ class Row:
         return bool(self.settings.get("num_env_runners") or self.settings.get("num_learners"))
 
     @property
-    def is_slow(self):
-        return self.is_extra or self.is_remote or "torch_compile_learner" in self.settings
+    def is_thorough(self):
+        is_large = self.settings.get("num_learners", 0) > 2
+        return self.is_extra or is_large or "torch_compile_learner" in self.settings
+
+    @property
+    def marks(self):
+        slow = [pytest.mark.slow] * (self.is_thorough or self.is_remote)
+        return slow + [pytest.mark.thorough] * self.is_thorough
 
     @property
     def is_on_the_tree(self):

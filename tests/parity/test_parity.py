@@ -276,7 +276,7 @@ CHECKS += (check_export_is_whole, check_other_layouts)
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * row.is_slow) for name, row in ROWS.items()],
+    [pytest.param(name, marks=row.marks) for name, row in ROWS.items()],
 )
 def test_a_run_equals_the_reference(name, tmp_path_factory, request):
     row = ROWS[name]
@@ -325,6 +325,7 @@ def test_the_experts_row_reaches_our_products(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_compiled_run_compiles_nothing_for_new_lengths(tmp_path, tmp_path_factory):
     torch.compiler.reset()
     config = config_of(ROWS["compiled"], tmp_path, tmp_path_factory)

@@ -87,7 +87,11 @@ CHECKPOINTING = {"activation_checkpointing": True}
         ("qwen3_5_text", CHECKPOINTING),
         pytest.param("falcon_h1", {}, marks=pytest.mark.slow),
         pytest.param("zamba2", CHECKPOINTING, marks=pytest.mark.slow),
-        pytest.param("qwen2", CHECKPOINTING | {"compile_layers": True}, marks=pytest.mark.slow),
+        pytest.param(
+            "qwen2",
+            CHECKPOINTING | {"compile_layers": True},
+            marks=[pytest.mark.slow, pytest.mark.thorough],
+        ),
     ],
 )
 def test_trunks_change_neither_scores_nor_gradients(name, options, tmp_path_factory):
