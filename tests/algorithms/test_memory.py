@@ -137,3 +137,15 @@ def test_other_errors_stay_as_they_are(tiny_model, monkeypatch, error):
     with pytest.raises(type(error)) as caught, running(tiny_model) as algorithm:
         algorithm.train()
     assert (caught.type, str(caught.value)) == (type(error), str(error))
+
+
+def test_a_program_that_catches_torchs_error_still_does(tiny_model):
+    class Failing(TextLearner):
+        def before_gradient_based_update(self, *, timesteps):
+            raise torch.OutOfMemoryError(FROM_CUDA)
+
+    with (
+        running(tiny_model, learner_class=Failing) as algorithm,
+        pytest.raises(torch.OutOfMemoryError, match="during the update"),
+    ):
+        algorithm.train()
