@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rllib_llm.modeling import loading, logprobs, packing
 from rllib_llm.modeling.piecewise import replace_weights
-from rllib_llm.training import budget, samples, update
+from rllib_llm.training import budget, samples, sharding, update
 
 
 class PeakTracker(MemTracker):
@@ -46,6 +46,7 @@ def fake_gpu(world_size: int, gpu_bytes: float) -> Iterator[None]:
         (torch.nn.Module, "_apply", lambda module, *_: module),
         (logprobs, "_softmax_for", lambda *_: softmax),
         (packing, "TreeAttention", lambda *_: lambda *inputs: _Flash.apply(*inputs[:3])),
+        (sharding, "widen_embeddings", lambda policy: None),  # Only a CPU needs it.
         (budget, "gpu_bytes_of", lambda device: gpu_bytes),
         (update.ParallelLayout, "with_fillers", lambda self, schedule, *_: schedule),
         (update, "micro_batch", _real_micro_batch),

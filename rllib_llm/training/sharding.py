@@ -1,5 +1,9 @@
 """Splits a policy's weights between learners, with FSDP2."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -29,6 +33,8 @@ def shard(policy: Policy, mesh: DeviceMesh, device: torch.device) -> None:
     is_halved = policy.spec.precision == "bf16"
     gathered = torch.bfloat16 if is_halved else None
     precision = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
+    if is_halved and device.type == "cpu":
+        widen_embeddings(policy)
     for layer in decoder_layers(policy.model):
         fully_shard(layer, mesh=mesh, mp_policy=precision)
     if policy.value_head:  # It computes in fp32.
@@ -47,6 +53,13 @@ def shard(policy: Policy, mesh: DeviceMesh, device: torch.device) -> None:
     policy.load_state_dict(state, strict=False, assign=True)
 
 
+def widen_embeddings(policy: Policy) -> None:
+    """On a CPU, torch sums a bf16 embedding's gradient in bf16, where 1,000 ones come to 256."""
+    for module in policy.modules():
+        if isinstance(module, nn.Embedding) and module.weight.requires_grad:
+            module.forward = functools.partial(_look_up_in_fp32, module.forward, module)
+
+
 def whole(tensor: Tensor) -> Tensor:
     """Under FSDP every learner must call it for the same tensors in the same order."""
     tensor = tensor.detach()
@@ -61,6 +74,17 @@ def sharded_like(tensor: Tensor, model: Tensor) -> Tensor:
         return tensor
     tensor = tensor.to(model.device)
     return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def _look_up_in_fp32(
+    forward: Callable[..., Tensor], module: nn.Embedding, *ids: Any, **named: Any
+) -> Tensor:
+    gathered = module.weight
+    vars(module)["weight"] = gathered.float()  # An attribute is found before a parameter.
+    try:
+        return forward(*ids, **named).to(gathered.dtype)
+    finally:
+        del vars(module)["weight"]
 
 
 def _without_stand_ins(policy: Policy) -> dict[Tensor, Tensor]:

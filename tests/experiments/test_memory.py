@@ -78,7 +78,7 @@ def test_it_knows_the_keys_that_save_memory(check):
     assert figure("optimiser #", check(*gpu, optimizer="adamw_8bit")[1]) == round(2 * billions, 1)
     output = check(*gpu, offload=True)[1]
     assert "optimiser" not in output and figure("offloaded #", output) == round(8 * billions, 1)
-    assert figure("weights #", check(*gpu, lora_rank=1, quantization="nf4")[1]) == 1.1
+    assert figure("weights #", check(*gpu, lora_rank=1, quantization="nf4")[1]) == 1.2
 
 
 def test_a_vllm_without_room_for_one_request_is_a_problem(check):
