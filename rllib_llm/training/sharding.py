@@ -57,7 +57,7 @@ def widen_embeddings(policy: Policy) -> None:
     """On a CPU, torch sums a bf16 embedding's gradient in bf16, where 1,000 ones come to 256."""
     for module in policy.modules():
         if isinstance(module, nn.Embedding) and module.weight.requires_grad:
-            module.forward = functools.partial(_look_up_in_fp32, module.forward, module)
+            vars(module)["forward"] = functools.partial(_look_up_in_fp32, module.forward, module)
 
 
 def whole(tensor: Tensor) -> Tensor:
