@@ -12,6 +12,7 @@ import transformers
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.modeling.files import pretrained
 from rllib_llm.modeling.loading import empty_model
+from rllib_llm.training.budget import gpu_bytes_of
 from rllib_llm.training.parallel import ParallelLayout
 
 
@@ -20,15 +21,15 @@ def own_layout(config: ResolvedConfig, device: torch.device) -> ParallelLayout:
     layout = config.layout.of_this_process()
     if not layout.is_sharded:
         return layout
-    on_gpu = device.type == "cuda"
-    memory = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
+    gpu_bytes = gpu_bytes_of(device)
+    memory = gpu_bytes or psutil.virtual_memory().total
     places: list[Any] = [None] * layout.world_size
     dist.all_gather_object(places, (ray.get_runtime_context().get_node_id(), memory))
     nodes, memories = zip(*places, strict=True)
     per_node, *others = {len(list(run)) for _, run in itertools.groupby(nodes)}
     if others or per_node == layout.world_size:
         return layout
-    share = config.num_gpus_per_learner if on_gpu else 1 / per_node
+    share = config.num_gpus_per_learner if gpu_bytes else 1 / per_node
     return layout.within_nodes(per_node, state_bytes(config), share * min(memories))
 
 

@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
 from rllib_llm.modeling.low_bit import bitsandbytes, require_bitsandbytes
-from rllib_llm.training.sharding import sharded_like
+from rllib_llm.training.sharding import local, sharded_like
 
 BLOCK = 256
 """This many values share a scale. The kernels fix it."""
@@ -66,7 +65,7 @@ class RowwiseAdamW8bit(torch.optim.Optimizer):
                 self._step(weight, self.state[weight], group)
 
     def _step(self, weight: Any, state: dict[str, Any], group: dict[str, Any]) -> None:
-        values, grad = _local(weight), _local(weight.grad).contiguous()
+        values, grad = local(weight), local(weight.grad).contiguous()
         if not values.numel():  # A weight with few rows leaves some learners without a shard.
             return
         options = {key: float(group[key]) for key in ("lr", "eps", "weight_decay")}
@@ -74,12 +73,12 @@ class RowwiseAdamW8bit(torch.optim.Optimizer):
         options |= {"beta3": 0.0, "alpha": 0.0}  # These are another optimiser's.
         dense = values.contiguous()
         if _is_coded(weight.shape):
-            tensors = dense, grad, *(_local(state[key]) for key in (*CODES, *SCALES))
+            tensors = dense, grad, *(local(state[key]) for key in (*CODES, *SCALES))
             rows = max((CPU_PIECE if values.is_cpu else GPU_PIECE) // values.shape[-1], 1)
             for piece in zip(*(t.view(-1, t.shape[-1]).split(rows) for t in tensors), strict=True):
                 _step_rows(piece, options)
         else:
-            first, second = (_local(state[key]) for key in MOMENTS)
+            first, second = (local(state[key]) for key in MOMENTS)
             update = bitsandbytes().functional.optimizer_update_32bit
             update("adam", grad, dense, first, state2=second, **options)
         if dense is not values:
@@ -118,7 +117,3 @@ def _is_coded(shape: Sequence[int]) -> bool:
 
 def _shape_of_scales(shape: Sequence[int]) -> tuple[int, ...]:
     return *shape[:-1], math.ceil(shape[-1] / BLOCK)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from rllib_llm.modeling.policy import Policy
 from rllib_llm.slowdowns import SLOWDOWNS, note_slowdown
 from rllib_llm.training.memory import MOMENT_BYTES, LearnerMemory, ModelSizes
 from rllib_llm.training.parallel import ParallelLayout
 from rllib_llm.training.passes import TrunkCosts
+from rllib_llm.training.sharding import local
 
 # A learner's tokens beside the longest sequence, beyond which a micro-batch is no faster.
 CPU_ROOM, GPU_ROOM = 256, 32_768
@@ -113,4 +113,4 @@ class TokenBudget:
 
 
 def _own_bytes(weight: Tensor) -> int:
-    return (weight.to_local() if isinstance(weight, DTensor) else weight).nbytes
+    return local(weight).nbytes

@@ -66,6 +66,11 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def local(tensor: Tensor) -> Tensor:
+    """What this learner holds of it."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def sharded_like(tensor: Tensor, model: Tensor) -> Tensor:
     """This learner's shard of a tensor if `model` is sharded, and else all of it."""
     if not isinstance(model, DTensor):
