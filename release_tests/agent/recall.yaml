@@ -7,6 +7,7 @@ agent:
     evaluation/score/mean: 0.8
     rollout/logprob_gap: {max: 1e-3}
     rollout/env_failures: {max: 0}
+    hints/count: {max: 0}
   checkpoint: {at_end: false, keep_best: 0}
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct

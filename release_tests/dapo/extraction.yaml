@@ -4,8 +4,9 @@ dapo:
   stop: {training_iteration: 10}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
-    evaluation/score/mean: 0.5
+    evaluation/score/mean: 0.8
     rollout/logprob_gap: {max: 1e-3}
+    hints/count: {max: 0}
   checkpoint: {at_end: false, keep_best: 0}
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -17,7 +18,7 @@ dapo:
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
-    num_unique_prompts_per_iter: 4
+    num_unique_prompts_per_iter: 8
     lr: 3e-5
     num_batches_per_update: 2
     max_sampling_rounds: 2

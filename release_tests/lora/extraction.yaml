@@ -4,8 +4,9 @@ lora:
   stop: {training_iteration: 14}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
-    evaluation/score/mean: 0.7
+    evaluation/score/mean: 0.8
     rollout/logprob_gap: {max: 1e-3}
+    hints/count: {max: 0}
   checkpoint: {at_end: false, keep_best: 0}
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -17,7 +18,7 @@ lora:
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
-    overlong_buffer_tokens: 6  # a length penalty makes a smaller batch do
-    num_unique_prompts_per_iter: 4
+    overlong_buffer_tokens: 6
+    num_unique_prompts_per_iter: 8
     lr: 5e-4
     lora_rank: 8

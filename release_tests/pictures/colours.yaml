@@ -8,6 +8,7 @@ pictures:
     evaluation/source/shapes/score/mean: 0.8
     evaluation/source/blank/score/mean: {max: 0.3}
     rollout/logprob_gap: {max: 1e-3}
+    hints/count: {max: 0}
   checkpoint: {at_end: false, keep_best: 0}
   config:
     model_id: HuggingFaceTB/SmolVLM-256M-Instruct

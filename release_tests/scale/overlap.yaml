@@ -1,11 +1,12 @@
 # A runner that samples one update behind the learner.
 overlap:
   run: GRPO
-  stop: {training_iteration: 14}
+  stop: {training_iteration: 18}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
-    evaluation/score/mean: 0.6
+    evaluation/score/mean: 0.8
     rollout/logprob_gap: {max: 0.5}  # a stale sampler differs by design
+    hints/count: {max: 0}
   checkpoint: {at_end: false, keep_best: 0}
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,12 +14,12 @@ overlap:
     eval_dataset: ../../tune_configs/extraction.py:held_out_rows
     reward: ../../tune_configs/extraction.py:answer_share
     eval_reward: exact_match
-    evaluation_interval: 14
+    evaluation_interval: 18
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
-    overlong_buffer_tokens: 6  # a length penalty makes a smaller batch do
-    num_unique_prompts_per_iter: 4
-    lr: 2e-5
+    overlong_buffer_tokens: 6
+    num_unique_prompts_per_iter: 8
+    lr: 1.5e-5
     num_env_runners: 1
     max_staleness: 1

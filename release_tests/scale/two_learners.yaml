@@ -6,6 +6,7 @@ two-learners:
     evaluation/initial_score/mean: {max: 0.2}
     evaluation/score/mean: 0.8
     rollout/logprob_gap: {max: 1e-3}
+    hints/count: {max: 0}
   checkpoint: {at_end: false, keep_best: 0}
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct

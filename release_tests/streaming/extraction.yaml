@@ -7,6 +7,7 @@ streaming:
     evaluation/score/mean: 0.8
     rollout/staleness/max: {max: 1}
     rollout/logprob_gap: {max: 0.5}  # a stale sampler differs by design
+    hints/count: {max: 0}
   checkpoint: {at_end: false, keep_best: 0}
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct

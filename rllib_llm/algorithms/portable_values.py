@@ -19,7 +19,10 @@ from rllib_llm.storage import is_uri
 from rllib_llm.user_code import is_reference
 
 DATASET_KEYS = ("dataset", "eval_dataset")
-CODE_KEYS = ("reward", "eval_reward", "env", "tools", "agent", "advantage", "policy_loss")
+CODE_KEYS = (
+    *("reward", "eval_reward", "env", "tools", "agent"),
+    *("advantage", "policy_loss", "curriculum"),
+)
 MODEL_KEYS = ("model_id", "lora_adapter", "teacher_model_id")
 
 

@@ -20,6 +20,7 @@ from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.errors import ConfigError, did_you_mean
 from rllib_llm.reporting.flatten import flatten
 from rllib_llm.rollout.collector import CollectedGroups
+from rllib_llm.rollout.evidence import evidence_metrics
 from rllib_llm.task.task import Task
 from rllib_llm.training import metrics
 from rllib_llm.training.batch import TrainBatch
@@ -51,6 +52,7 @@ def batch_metrics(
         **metrics.advantage_metrics(batch),
         **metrics.rollout_metrics(groups.kept, groups.sampled, weight_version),
         **metrics.reward_metrics(episodes_of(groups.sampled), task.spec.reward_names("train")),
+        **evidence_metrics(groups.sampled),
         "sample": _sample_of(groups.kept or groups.sampled),
     }
 

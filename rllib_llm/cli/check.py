@@ -1,4 +1,4 @@
-"""Find in seconds what would fail later, without loading any weights."""
+"""Find in seconds what would fail later. Only --sample loads the weights."""
 
 import argparse
 from collections import Counter
@@ -12,6 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_experiment_file(parser)
     options.add_set(parser)
     options.add_output(parser)
+    parser.add_argument(
+        "--sample",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="also play N groups, and show their replies, references and scores",
+    )
     parser.add_argument(
         "--gpu", action="store_true", help="check it as for a machine with GPUs and vLLM"
     )
@@ -42,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     topics: Counter[str] = Counter()
     for experiment in experiments:
         print(f"{plain(experiment.name)}: {plain(experiment.spec.run)}")
-        for finding in inspect_experiment(experiment, arguments.output, machine, wants_gpus):
+        output, num_groups = arguments.output, arguments.sample
+        for finding in inspect_experiment(experiment, output, machine, wants_gpus, num_groups):
             first, *rest = plain_lines(finding.text)
             print(f"{finding.topic:10}{first}", *(f"{'':10}{line}" for line in rest), sep="\n")
             topics[finding.topic] += 1
@@ -52,3 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
     if warnings:
         print(f"Read the {warnings} warning{'s' * (warnings > 1)} above before you train.")
     return EXIT_PROBLEMS_FOUND if problems else 0
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of groups, such as 4")
+    return int(text)

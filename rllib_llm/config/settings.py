@@ -37,6 +37,8 @@ class Settings:
     dataset: Any = setting(None, "task", "The training prompts; see [datasets](datasets.md).")
     eval_dataset: Any = setting(None, "task", "Held-out prompts, in any of the same forms.")
     shuffle_dataset: bool = setting(True, "task", "Off, every epoch takes the rows in the order in which they were written.", is_late=True)
+    curriculum: Any = setting(None, "task", "`difficulty` draws the prompts whose groups are likely not to tie. Or your own class, or `file.py:Class`; see [curricula](curricula.md).", is_late=True)
+    curriculum_config: dict[str, Any] | None = setting(None, "task", "Its arguments.", is_late=True)
     prompt_key: str | None = setting(None, "task", "The prompt's column, if it is not recognised.")
     answer_key: str | None = setting(None, "task", "The reference answer's column, if it is not recognised.")
     image_key: str | None = setting(None, "task", "The pictures' column, if it is not `images` or `image`. Empty if those hold no pictures.", is_late=True)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from rllib_llm.algorithms.placement import bundles_for, check_cluster_has
-from rllib_llm.algorithms.sizing import longest_expected
+from rllib_llm.algorithms.sizing import host_bytes, longest_expected
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.envs.session import Opening
 from rllib_llm.envs.spaces import as_messages
@@ -17,11 +18,14 @@ from rllib_llm.experiments.footprint import Footprint
 from rllib_llm.experiments.launch import preflight
 from rllib_llm.experiments.machine import Machine
 from rllib_llm.experiments.prepared import Prepared, prepare
+from rllib_llm.experiments.preview import preview
 from rllib_llm.experiments.spec import NamedExperiment
+from rllib_llm.reporting.causes import unusual_rate
 from rllib_llm.rewards.grader import Submission
 from rllib_llm.rewards.snapshots import Snapshot
 from rllib_llm.task.task import Task
-from rllib_llm.training.metrics import mean
+from rllib_llm.training.memory import FP32
+from rllib_llm.training.metrics import GIB, mean
 from rllib_llm.trajectory import Grade, Row
 
 ROWS_MEASURED = 1000
@@ -30,7 +34,11 @@ PROMPT_CHARS_SHOWN = 2000
 
 
 def inspect_experiment(
-    experiment: NamedExperiment, output: str, machine: Machine, wants_gpus: bool = False
+    experiment: NamedExperiment,
+    output: str,
+    machine: Machine,
+    wants_gpus: bool = False,
+    num_sampled_groups: int = 0,
 ) -> Iterator[Finding]:
     runs_here = not is_for_another_machine(experiment, wants_gpus)
     prepared = prepare(experiment if runs_here else as_on_gpus(experiment))
@@ -48,11 +56,19 @@ def inspect_experiment(
     if not config.can_evaluate:
         yield Finding("warning", "There is no eval_dataset, so nothing shows what generalises.")
     yield Finding("Batch", str(config.batch_sizes))
+    if remark := unusual_rate(vars(config)):
+        yield Finding("warning", remark)
     yield from _players(task)
     yield from _rewards(task, config)
     yield from _resources(prepared, runs_here)
     footprint = Footprint(config, task, machine, longest_expected(task))
     yield from judge_footprint(footprint, experiment.spec, output, runs_here)
+    needed = footprint.sizes.total * FP32 if num_sampled_groups else 0
+    if needed > host_bytes() and not torch.cuda.is_available():
+        size = f"{needed / GIB:.0f} GiB"
+        yield Finding("problem", f"--sample needs {size} for the weights. Run it where you train.")
+    elif num_sampled_groups:
+        yield from preview(prepared.variants[0], task, num_sampled_groups)
 
 
 def _spread_over(task: Task, split: str, count: int) -> list[Row]:

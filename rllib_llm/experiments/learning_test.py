@@ -2,7 +2,8 @@
 
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ray.tune.experiment import Trial
 
@@ -15,6 +16,7 @@ from rllib_llm.experiments.prepared import Prepared
 from rllib_llm.experiments.tune_logs import read_results
 from rllib_llm.experiments.verdicts import Check, Verdict
 from rllib_llm.reporting.flatten import flatten
+from rllib_llm.reporting.hints import HintWatcher
 from rllib_llm.reporting.tune_internals import folder_of
 
 
@@ -49,8 +51,7 @@ def run_learning_test(
 
 def _checks(prepared: Prepared, criteria: Sequence[Criterion], trials: list[Trial]) -> list[Check]:
     histories = {
-        folder.name: [flatten(result) for result in read_results(folder)]
-        for folder in map(folder_of, trials)
+        folder.name: _with_hints(read_results(folder)) for folder in map(folder_of, trials)
     }
     spec, metric = prepared.experiment.spec, tuning.ranking_metric(prepared)
     if (spec.scheduler or spec.search_alg) and metric:  # A search is meant to have poor trials.
@@ -65,3 +66,15 @@ def _checks(prepared: Prepared, criteria: Sequence[Criterion], trials: list[Tria
         for trial, results in histories.items()
         for criterion in criteria
     ]
+
+
+def _with_hints(results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Flat results, which also count the warnings so far and name the first."""
+    watcher, names, history = HintWatcher(), list[str](), []
+    for result in results:
+        values = flatten(result)
+        hints = watcher.update(values, result.get("config") or {})
+        names += [hint.name for hint in hints if hint.is_warning]
+        first = {f"hints/first/{name}": 1 for name in names[:1]}
+        history.append(values | {"hints/count": len(names)} | first)
+    return history

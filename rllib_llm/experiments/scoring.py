@@ -21,6 +21,7 @@ from rllib_llm.experiments.files import load_experiments, parse_assignment
 from rllib_llm.experiments.folders import RECORD
 from rllib_llm.experiments.prepared import prepare
 from rllib_llm.rewards.trainer_state import TrainerState
+from rllib_llm.rollout.rollouts import GroupRequest
 from rllib_llm.storage import Folder
 from rllib_llm.task.task import Task
 from rllib_llm.training.metrics import Metrics
@@ -56,7 +57,7 @@ def score_model(
     config = _evaluation_config(values, given)
     check_engine_is_installed(config.resolved)
     task = Task(config.resolved)
-    groups = _play_held_out(config, task, checkpoint)
+    groups = play_here(config, task, "evaluation", task.held_out_prompts(), checkpoint)
     remarks = [f"note: {note}" for note in task.notes]
     failures = (
         f"warning: {group.row.location} failed: {episode.error}"
@@ -68,13 +69,23 @@ def score_model(
     return task.held_out_metrics(groups), remarks
 
 
-def _play_held_out(
-    config: TextAlgorithmConfig, task: Task, checkpoint: Checkpoint | None
+def sampling_config(config: TextAlgorithmConfig) -> TextAlgorithmConfig:
+    """The part of a run's config that plays its episodes, for the torch engine in this process."""
+    values = config.to_dict()
+    kept = {key: values[key] for key in [*_KEPT, "seed", "model_revision"] if key in values}
+    return TextAlgorithmConfig.for_algorithm(GRPO, kept | {"engine": "torch"})
+
+
+def play_here(
+    config: TextAlgorithmConfig,
+    task: Task,
+    split: str,
+    prompts: list[GroupRequest],
+    checkpoint: Checkpoint | None = None,
 ) -> list[Group]:
     """In this process alone, without a cluster or a learner."""
-    prompts = task.held_out_prompts()  # A task that has none is refused before the weights load.
     state = TrainerState(max_steps=1)  # There is no run, but a grader may divide by its length.
-    request = SampleRequest.of(config.resolved, task.spec, "evaluation", prompts, Weights(), state)
+    request = SampleRequest.of(config.resolved, task.spec, split, prompts, Weights(), state)
     runner = TextEnvRunner(config=config)
     try:
         runner.open_task(task.spec)

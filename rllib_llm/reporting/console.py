@@ -162,7 +162,7 @@ class ExperimentConsole:
         config = result.get("config") or record.trial.config
         for hint in record.hints.update(record.latest, config):
             if self._is_new(("hint", hint.name)):
-                yield "hint:", f"{self._about(record)}{hint}"
+                yield hint.tag, f"{self._about(record)}{hint}"
 
     def _about(self, record: TrialRecord) -> str:
         return f"Trial {record.number}: " if self.experiment.is_sweep else ""

@@ -19,6 +19,12 @@ def plain(text: str, width: int | None = None) -> str:
     return set_cell_size(text, width - 1) + "…" if width > 0 else ""
 
 
+def abridged(text: str, limit: int) -> str:
+    """`text` on one line. If it is long it loses its middle, since an answer comes last."""
+    half = limit // 2
+    return plain(text if len(text) <= limit else f"{text[: half - 1]}…{text[-half:]}")
+
+
 def plain_lines(text: str) -> list[str]:
     """The lines of a text that is meant to have several, such as a traceback."""
     return [plain(line.removesuffix("\r").expandtabs(4)) for line in text.split("\n")]

@@ -1,5 +1,6 @@
 """The rollout files: one Parquet row per token sequence."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -36,6 +37,9 @@ SCHEMA = pa.schema(
         "turn_rewards": pa.list_(pa.float64()),
         "error": pa.string(),
         "thumbnails": pa.list_(pa.struct({"name": pa.string(), "jpeg": pa.binary()})),
+        # Older files lack these two.
+        "reference": pa.string(),
+        "length_penalty": pa.float64(),
     },
     metadata={"rllib_llm_format_version": "1"},
 )
@@ -44,6 +48,8 @@ STREAMING_SCHEMA = SCHEMA.append(pa.field("weight_versions", pa.list_(pa.int32()
 
 # Only so much is held twice while a file is made.
 ROW_GROUP_TOKENS = 2**20
+# An answer may be a whole test suite, and every episode would repeat it.
+MAX_REFERENCE_CHARS = 10_000
 _NO_TOKENS = {
     "token_ids": np.empty(0, np.int32),
     "loss_mask": np.empty(0, np.bool_),
@@ -77,6 +83,14 @@ def encode_rollouts(
     return sink.getvalue()
 
 
+def reference_text(answer: Any) -> str | None:
+    """A row's answer as text, or as JSON if it is a list or a mapping."""
+    if isinstance(answer, list | tuple | dict):
+        with contextlib.suppress(TypeError):  # JSON cannot hold every kind of key.
+            answer = json.dumps(answer, default=str, ensure_ascii=False)
+    return None if answer is None else _valid_utf8(str(answer)[:MAX_REFERENCE_CHARS])
+
+
 def read_rollouts(folder: Folder, name: str) -> list[dict[str, Any]]:
     return list(pq.read_table(pa.BufferReader(folder.read(name))).to_pylist())
 
@@ -97,6 +111,7 @@ def _rows(
     group: Group, iteration: int, advantages: Mapping[EpisodeKey, float]
 ) -> Iterator[dict[str, Any]]:
     shown: set[Picture] = set()
+    reference = reference_text(group.row.answer)
     for episode in group.episodes:
         grade = episode.grade
         error = episode.error
@@ -118,6 +133,8 @@ def _rows(
             "reward_logs": json.dumps(grade.logged if grade else {}, default=str),
             "turn_rewards": episode.turn_rewards,
             "error": error and _valid_utf8(error),
+            "reference": reference,
+            "length_penalty": episode.length_penalty,
         }
         # Only the first row of a group to show a picture has its thumbnail.
         new = [p for p in dict.fromkeys(pictures_in(episode.messages)) if p not in shown]

@@ -12,7 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from rllib_llm.reporting.curation import Line, select_line
-from rllib_llm.reporting.hints import WATCHED_KEYS, Hint, HintWatcher
+from rllib_llm.reporting.facts import LIKELIER_ANSWER_KEY, WATCHED_KEYS
+from rllib_llm.reporting.hints import Hint, HintWatcher
 from rllib_llm.reporting.profile import Column, Profile
 from rllib_llm.reporting.profiles import profile_for
 from rllib_llm.reporting.values import Values, values_of
@@ -86,11 +87,12 @@ class Run:
         table = np.column_stack(list(watched.values()))
         indices = np.flatnonzero(~np.isnan(table).all(axis=1)).tolist()
         watcher = HintWatcher(len(indices))
+        texts = {LIKELIER_ANSWER_KEY: self.last_point.get(LIKELIER_ANSWER_KEY)}
         return [
             (index, hint)
             for index in indices
             for hint in watcher.update(
-                dict(zip(watched, table[index].tolist(), strict=True)), self.config
+                dict(zip(watched, table[index].tolist(), strict=True)) | texts, self.config
             )
         ]
 

@@ -1,0 +1,258 @@
+"""Why a run learns nothing, or the wrong thing. Each rule names one cause."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rllib_llm.reporting.facts import HISTORY, LIKELIER_ANSWER_KEY, Facts, Finding, mean
+from rllib_llm.reporting.formats import format_setting, format_value
+from rllib_llm.reporting.text import plain
+
+TIED_SHARE = 0.85
+CUT_OFF_SHARE = 0.5
+BLOCKING_SHARE = 0.7
+FOUND_SHARE = 0.15
+LENGTH_PREFERENCE = 0.7
+ENTROPY_RISE = 1.5
+ENTROPY_FLOOR = 0.01
+ENTROPY_SHARE_OF_PEAK = 0.1
+# These are shares of the highest score so far.
+NOTHING, UNSOLVED, SOLVED = 0.15, 0.7, 0.9
+# Published recipes use about 1e-6 for all weights, and ten times that or more for an adapter.
+USUAL_RATE, USUAL_LORA_RATE = 1e-6, 1e-5
+FLAT_RESULTS_AT_A_LOW_RATE = 6
+FLAT_RESULTS_WHILE_CUT_OFF = 10
+SEE_REPLIES = "`rllib-llm check --sample 4` shows replies beside their references."
+
+
+def usual_rate(facts: Facts) -> float:
+    has_adapter = facts.config.get("lora_rank") or facts.config.get("lora_adapter")
+    return USUAL_LORA_RATE if has_adapter else USUAL_RATE
+
+
+def unusual_rate(config: Mapping[str, Any]) -> str | None:
+    """What can be said of the rate before any training."""
+    facts = Facts()
+    facts.config = config
+    rate, usual = facts.number("lr"), usual_rate(facts)
+    kind = "an adapter" if usual == USUAL_LORA_RATE else "all weights"
+    span = f"Rates for {kind} run from {format_setting(usual)} to {format_setting(100 * usual)}."
+    if 0 < rate < usual / 5:
+        return f"{facts.setting('lr')} is likely too low to move the model. {span}"
+    if rate > 500 * usual:
+        return f"{facts.setting('lr')} is likely to damage a pretrained model. {span}"
+    return None
+
+
+def rate_too_high(facts: Facts) -> Finding:
+    if not (damage := _entropy_has_jumped(facts) or _reward_has_collapsed(facts)):
+        return None
+    bonus = f", or {facts.setting('entropy_coeff')}" * (facts.number("entropy_coeff") > 0)
+    return (
+        f"The updates are damaging the model: {damage}.",
+        f"Lower {facts.setting('lr')} tenfold{bonus}, and start from before the damage.",
+    )
+
+
+def rate_too_low(facts: Facts) -> Finding:
+    rate = facts.number("lr", facts["rate"])
+    if facts.is_resumed or facts.count > 10 * HISTORY or not rate <= 2 * usual_rate(facts):
+        return None
+    # Results during a warm-up do not count.
+    num_results = sum(used >= rate / 2 for used in facts.recent("rate"))
+    needed = FLAT_RESULTS_AT_A_LOW_RATE if rate < usual_rate(facts) / 2 else HISTORY
+    if num_results < needed or mean(facts.recent("tied")) >= TIED_SHARE or _has_moved(facts):
+        return None
+    adapter = ": an adapter needs ten times the rate of full training, or more"
+    return (
+        f"Nothing has moved in {facts.count} iterations, although groups differ: the reward is "
+        f"still about {format_value(facts.level('reward'))}.",
+        f"Raise {facts.setting('lr')} to {format_setting(10 * max(rate, usual_rate(facts)))}"
+        f"{adapter * (usual_rate(facts) == USUAL_LORA_RATE)}.",
+    )
+
+
+def held_out_falls(facts: Facts) -> Finding:
+    best, now = facts.best_held_out, facts["held_out"]
+    margin = 0.75 * (facts["held_out_high"] - facts["held_out_low"])
+    if not best.score - now > max(margin, 0.05 * abs(best.score)):
+        return None
+    reward = facts.level("reward")
+    if not reward - best.reward > max(1.5 * facts.noise("reward"), 0.05 * abs(best.reward)):
+        return None
+    return (
+        f"The training reward rose from {format_value(best.reward)} to {format_value(reward)} "
+        f"while the held-out score fell from {format_value(best.score)} to {format_value(now)}.",
+        "The model exploits the reward, or overfits the dataset; `rllib-llm explain` shows what it "
+        f"was paid for. Mend reward or dataset, or raise {facts.setting('kl_coeff')}.",
+    )
+
+
+def length_wins(facts: Facts) -> Finding:
+    known = facts.recent("length_preference", facts.window)
+    if len(known) < min(2, facts.window) or not abs(lean := mean(known)) >= LENGTH_PREFERENCE:
+        return None
+    return (
+        f"Length alone can win the reward: the {'longer' if lean > 0 else 'shorter'} of two "
+        f"replies scores more in {(1 + abs(lean)) / 2:.0%} of cases, right or wrong.",
+        "Unless that is the aim, make reward pay for the answer, or lower the length's share in "
+        "reward_weights.",
+    )
+
+
+def wrong_answer_column(facts: Facts) -> Finding:
+    column = facts.values.get(LIKELIER_ANSWER_KEY)
+    if not (column and isinstance(column, str) and _earns_nothing(facts)):
+        return None
+    name = repr(plain(column, 40))
+    return (
+        f"{_nothing_earned(facts)} They do not hold the reference answer, but many hold the "
+        f"column {name}.",
+        f"The answer column looks wrong. Set {facts.setting('answer_key')} to {name}.",
+    )
+
+
+def grader_wants_another_format(facts: Facts) -> Finding:
+    if not _earns_nothing(facts):
+        return None
+    if not (unpaid := facts.level("unpaid")) >= max(FOUND_SHARE, 0.8 * facts.level("found")):
+        return None
+    return (
+        f"{unpaid:.0%} of replies hold the reference answer, yet score nothing: the grader wants "
+        "another format.",
+        f"Loosen reward, or show the format in system_prompt. {SEE_REPLIES}",
+    )
+
+
+def replies_cut_off(facts: Facts) -> Finding:
+    if not (share := facts.level("cut_off")) > CUT_OFF_SHARE:
+        return None
+    is_stuck = share > BLOCKING_SHARE and facts.level("tied") >= BLOCKING_SHARE
+    shares = facts.recent("cut_off")
+    # A model often learns to end its replies in time, and that needs no advice.
+    is_flat = len(shares) >= FLAT_RESULTS_WHILE_CUT_OFF and not _has_moved(facts)
+    is_lasting = len(shares) == HISTORY and min(shares) > CUT_OFF_SHARE
+    is_unknown = math.isnan(facts["tied"])  # Another trainer's log says no more than the share.
+    if not (is_stuck or is_flat or is_lasting or is_unknown) or _is_solved(facts):
+        return None
+    if not is_stuck and facts.level("found") - facts.level("unpaid") >= 2 * FOUND_SHARE:
+        return None  # They have answered by then.
+    return (
+        f"{share:.0%} of replies are cut off before they end.",
+        f"Raise {facts.setting('max_response_tokens')}, or ask for shorter answers.",
+    )
+
+
+def task_too_hard(facts: Facts) -> Finding:
+    if not _earns_nothing(facts):
+        return None
+    if math.isnan(facts.level("found")):
+        cause = "The task is too hard for this model, or the reward cannot be won."
+    else:
+        cause = "They rarely hold the reference answer, so the task is too hard for this model."
+    return (
+        f"{_nothing_earned(facts)} {cause}",
+        "Add easier prompts to dataset, give partial credit, or start from a stronger model_id "
+        f"or from SFT. {SEE_REPLIES}",
+    )
+
+
+def task_too_easy(facts: Facts) -> Finding:
+    was_solved = facts.start("reward") >= (SOLVED - 0.1) * facts.highest
+    is_early = facts.count <= 2 * facts.window
+    if not (is_early and was_solved and _is_solved(facts) and facts.level("tied") >= 0.5):
+        return None
+    return (
+        f"The task is too easy: the reward starts at {format_value(facts.level('reward'))}, and "
+        f"{facts.level('tied'):.0%} of groups tie, which teaches nothing.",
+        "Use a harder dataset or a stricter reward. If only some prompts are hard, set "
+        "curriculum: difficulty.",
+    )
+
+
+def groups_tie(facts: Facts) -> Finding:
+    tied = facts.level("tied")
+    has_learned = facts.level("reward") >= UNSOLVED * facts.highest > 0 and _scores_vary(facts)
+    if not tied >= 0.9 or has_learned or _is_solved(facts) or not _is_graded(facts):
+        return None
+    evidence = f"{tied:.0%} of groups tie, and a tied group teaches nothing."
+    if facts["lowest"] == facts["highest"]:
+        return f"{evidence} Every reply scores {facts['lowest']:.3g}.", (
+            f"Check that reward tells replies apart. {SEE_REPLIES}"
+        )
+    drawn = "Set curriculum: difficulty, give" if not facts.config.get("curriculum") else "Give"
+    return evidence, (
+        f"{drawn} partial credit, or raise {facts.setting('generations_per_prompt')}."
+    )
+
+
+def entropy_collapses(facts: Facts) -> Finding:
+    entropy, peak = facts["entropy"], facts.peak_entropy
+    # The entropy of continuous actions may fall below zero, and that is no collapse.
+    if not (0 <= entropy < ENTROPY_FLOOR or facts["token_entropy"] < ENTROPY_SHARE_OF_PEAK * peak):
+        return None
+    # A model that has learned its task is rightly sure of its replies.
+    if facts.level("reward") >= UNSOLVED * facts.highest > 0 or facts.has_risen("reward"):
+        return None
+    origin = f" from {format_value(peak)}" if peak > 2 * max(entropy, ENTROPY_FLOOR) else ""
+    return (
+        f"Entropy has collapsed{origin} to {format_value(entropy)}, so little is explored.",
+        f"If reward is still low, lower {facts.setting('lr')} or raise entropy_coeff.",
+    )
+
+
+def _entropy_has_jumped(facts: Facts) -> str | None:
+    start, last = facts.start("token_entropy"), facts.recent("token_entropy", 2)
+    if len(last) < 2 or not min(last) >= max(start + ENTROPY_RISE, ENTROPY_RISE * start):
+        return None
+    # Replies that wander more, but also score more, are no damage.
+    best = max(facts.start("reward"), facts.best_level)
+    if facts["reward"] > facts.start("reward") and facts["reward"] >= UNSOLVED * best:
+        return None
+    return f"entropy went from {format_value(start)} to {format_value(last[-1])}"
+
+
+def _reward_has_collapsed(facts: Facts) -> str | None:
+    if facts.count <= facts.window or facts.config.get("curriculum"):
+        return None  # A curriculum lowers the reward on purpose.
+    best, now = max(facts.start("reward"), facts.best_level), facts.level("reward")
+    if not best - now > 0.6 * (best - min(0.0, facts.worst_level)) > 0:
+        return None
+    is_clear = facts.count > 2 * facts.window and best - now > 4 * facts.noise("reward")
+    earlier_ties = mean(facts.recent("tied")[: -facts.window])
+    if is_clear or (earlier_ties <= 0.5 and _earns_nothing(facts)):
+        return f"the reward fell from {format_value(best)} to {format_value(now)}"
+    return None
+
+
+def _has_moved(facts: Facts) -> bool:
+    """Whether the reward has risen or the policy has sharpened, since the start."""
+    rise = mean(facts.recent("reward", HISTORY // 2)) - facts.start("reward")
+    has_risen = facts.has_risen("reward") or rise > 3 * facts.noise("reward")
+    return has_risen or facts.level("token_entropy") < 0.5 * facts.start("token_entropy")
+
+
+def _earns_nothing(facts: Facts) -> bool:
+    is_low = facts.level("reward") <= NOTHING * max(facts.highest, 0)
+    return is_low and _is_graded(facts) and facts.level("tied") >= TIED_SHARE
+
+
+def _is_graded(facts: Facts) -> bool:
+    return not facts["failed"] >= 0.5
+
+
+def _nothing_earned(facts: Facts) -> str:
+    if facts["lowest"] == facts["highest"]:
+        return f"All replies score {facts['lowest']:.3g}."
+    return f"Replies almost never score, and {facts.level('tied'):.0%} of groups tie."
+
+
+def _is_solved(facts: Facts) -> bool:
+    passing = facts.number("eval_pass_threshold", 1.0)
+    # A constant score may be any part of the scale, unless it is the one that passes.
+    is_top = facts.highest == passing or (facts.highest > passing and _scores_vary(facts))
+    return is_top and facts.level("reward") >= SOLVED * facts.highest
+
+
+def _scores_vary(facts: Facts) -> bool:
+    return facts.lowest < facts.highest

@@ -1,0 +1,60 @@
+"""Finds and reads the rollout files of a run, also those that an earlier release wrote."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rllib_llm.errors import DataError, first_line
+from rllib_llm.reporting.logs.run import Run
+
+Row = dict[str, Any]
+_NAME = re.compile(r"iteration_(\d+)\.parquet")
+
+
+def rollouts_of(run: Run) -> Path | None:
+    """The folder of its training files. Those of its evaluations are in `evaluation` there."""
+    if run.folder is None:
+        return None
+    own, moved = run.folder / "rollouts", run.config.get("rollout_dir")
+    if own.is_dir() or not isinstance(moved, str):
+        return own
+    return Path(moved) / run.folder.parent.name / run.folder.name
+
+
+def files_in(folder: Path | None) -> dict[int, Path]:
+    """By iteration, in order."""
+    named = ((_NAME.fullmatch(file.name), file) for file in (folder.glob("*") if folder else ()))
+    return dict(sorted((int(found[1]), file) for found, file in named if found))
+
+
+def read_rows(file: Path, columns: Sequence[str]) -> list[Row]:
+    """A column that the file lacks is None."""
+    try:
+        with pq.ParquetFile(file) as parquet:
+            names = parquet.schema_arrow.names
+            rows = parquet.read([name for name in columns if name in names]).to_pylist()
+    except (OSError, pa.ArrowException) as error:
+        raise DataError(f"{file} cannot be read: {first_line(error)}") from error
+    return [dict.fromkeys(columns) | row for row in rows]
+
+
+def grouped(rows: Sequence[Row]) -> dict[Any, list[Row]]:
+    """By `group_id`, with one row for each episode, though it may have several contexts."""
+    groups: dict[Any, dict[Any, Row]] = {}
+    for number, row in enumerate(rows):
+        groups.setdefault(row["group_id"], {})[row["episode_id"] or number] = row
+    return {group_id: list(episodes.values()) for group_id, episodes in groups.items()}
+
+
+def from_json(text: Any, kind: type) -> Any:
+    """The value of a JSON cell, or an empty `kind` if the cell holds anything else."""
+    try:
+        value = json.loads(text)
+    except (TypeError, ValueError):
+        return kind()
+    return value if isinstance(value, kind) else kind()
