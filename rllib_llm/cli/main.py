@@ -10,7 +10,7 @@ from rllib_llm.errors import OutOfMemoryError, UserError
 from rllib_llm.redaction import redacted
 
 # Each module has a docstring for --help, add_arguments(parser) and run(arguments) -> exit code.
-COMMANDS = ("train", "check", "convert", "eval", "report", "export", "test", "doctor")
+COMMANDS = ("train", "check", "convert", "eval", "report", "explain", "export", "test", "doctor")
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130

@@ -45,7 +45,8 @@ def unusual_rate(config: Mapping[str, Any]) -> str | None:
 
 
 def rate_too_high(facts: Facts) -> Finding:
-    if not (damage := _entropy_has_jumped(facts) or _reward_has_collapsed(facts)):
+    damage = _entropy_has_jumped(facts) or _reward_has_collapsed(facts) or _has_seized_up(facts)
+    if not damage:
         return None
     bonus = f", or {facts.setting('entropy_coeff')}" * (facts.number("entropy_coeff") > 0)
     return (
@@ -225,8 +226,25 @@ def _reward_has_collapsed(facts: Facts) -> str | None:
     return None
 
 
+def _has_seized_up(facts: Facts) -> str | None:
+    """The model has settled on replies that earn no more than those it began with."""
+    start, tied = facts.start("tied"), facts.level("tied")
+    if facts.is_resumed or not (tied >= 0.6 and tied - start >= 0.4):
+        return None
+    first, entropy = facts.start("token_entropy"), facts.level("token_entropy")
+    gain = facts.level("reward") - facts.start("reward")
+    if entropy < first / 3 and gain <= 0.05 * (facts.highest - facts.lowest):
+        return (
+            f"entropy fell from {format_value(first)} to {format_value(entropy)} and "
+            f"{tied:.0%} of groups now tie, with no gain in reward"
+        )
+    return None
+
+
 def _has_moved(facts: Facts) -> bool:
-    """Whether the reward has risen or the policy has sharpened, since the start."""
+    """Whether the reward has risen or the policy has sharpened, or else there is no telling."""
+    if not facts.recent("reward"):
+        return True
     rise = mean(facts.recent("reward", HISTORY // 2)) - facts.start("reward")
     has_risen = facts.has_risen("reward") or rise > 3 * facts.noise("reward")
     return has_risen or facts.level("token_entropy") < 0.5 * facts.start("token_entropy")

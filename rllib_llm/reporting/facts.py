@@ -99,6 +99,10 @@ class Facts:
         self.best_held_out = HeldOut(-math.inf, math.nan)
 
     def __getitem__(self, name: str) -> float:
+        if name in ("reward", "tied") and self.config.get("teacher_model_id"):
+            return math.nan if name == "reward" else 0.0  # A teacher needs no reward to teach.
+        if name == "tied" and self.config.get("generations_per_prompt") == 1:
+            return float(self["lowest"] == self["highest"])  # The batch is then the group.
         for key in _SOURCES[name]:
             value = self.values.get(key)
             if isinstance(value, int | float) and value == value:
@@ -128,7 +132,7 @@ class Facts:
             min(self.worst_level, level),
         )
         if self["held_out"] > self.best_held_out.score:
-            self.best_held_out = HeldOut(self["held_out"], level)
+            self.best_held_out = HeldOut(self["held_out"], mean(self.recent("reward", self.window)))
 
     def recent(self, name: str, count: int = HISTORY) -> list[float]:
         """The known values among so many last results."""

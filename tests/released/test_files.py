@@ -155,6 +155,9 @@ def test_report_export_and_eval_read_a_run(release, tmp_path, capsys):
         assert f"{released['critic/score/mean']:.2f}" in output.out and not output.err
         assert "task 0" in (tmp_path / "page.html").read_text()
 
+    assert main(["explain", str(run)]) == 0
+    assert "groups moved the model" in capsys.readouterr().out
+
 
 def test_every_pickle_loads(release):
     """Tune keeps most of its own as hex, inside JSON."""

@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 
@@ -6,6 +7,8 @@ from rllib_llm.reporting.hints import HintWatcher
 from tests.reporting.results import language_model_result
 
 CONFIG = {"lr": 2e-5, "max_response_tokens": 16, "generations_per_prompt": 8, "num_env_runners": 0}
+
+HALF_WAY = {"rollout__unfiltered_score__mean": 0.5}
 
 
 def hints_of(results, **config):
@@ -20,19 +23,13 @@ def healthy_then(**changes):
 @pytest.mark.parametrize(
     ("changes", "config", "evidence", "setting"),
     [
-        (
-            {"rollout__tied_group_ratio": 0.95},
-            {},
-            "95% of groups",
-            "generations_per_prompt (now 8)",
-        ),
-        ({"response_length__clip_ratio": 0.8}, {}, "80% of", "max_response_tokens (now 16)"),
+        ({"rollout__tied_group_ratio": 0.95, **HALF_WAY}, {}, "95% of groups", "curriculum"),
         ({"actor__entropy": 0.05}, {}, "from 0.800 to 0.050", "entropy_coeff"),
         ({"rollout__logprob_gap": 0.3}, {}, "0.300", "engine_kwargs"),
         ({"rollout__importance_masked_ratio": 0.4}, {}, "40%", "importance_mask"),
         ({"rollout__logprob_gap": 0.01}, {"precision": "fp32"}, "0.010", "engine_kwargs"),
         ({"rollout__logprob_gap": 0.3, "rollout__staleness__max": 4}, {}, "0.300", "max_staleness"),
-        ({"actor__ppo_kl": -1.96}, {}, "KL -1.96", "lr (now 2e-05)"),
+        ({"actor__ppo_kl": -1.96}, {}, "KL -1.96", "lr (now 2e-5)"),
         ({"actor__pg_clipfrac": 0.24}, {}, "24% of tokens", "num_batches_per_update"),
         ({"rollout__reward_failure_ratio": 0.25}, {}, "25%", "on_reward_error"),
         (
@@ -50,7 +47,6 @@ def healthy_then(**changes):
             "75%",
             "streaming: true",
         ),
-        ({"actor__pg_loss": 1e-8}, {}, "is normal", "reward"),
     ],
 )
 def test_each_fault_gets_one_hint_with_evidence_and_a_setting(changes, config, evidence, setting):
@@ -65,8 +61,7 @@ def test_each_fault_gets_one_hint_with_evidence_and_a_setting(changes, config, e
         {},
         {"rollout__logprob_gap": 0.015},  # bf16 rounding
         {"timing_s__dataloading": 60.0},  # generation, where one process does both
-        {"actor__pg_loss": 1e-8, "critic__vf_loss": 0.3},  # not GRPO
-        {"actor__pg_loss": 0.0, "actor__grad_norm": 0.0},  # nothing is learnt: not "normal"
+        {"actor__pg_loss": 1e-8},  # nothing shows yet that it learns
         {"actor__entropy": math.nan, "rollout__tied_group_ratio": math.nan},
     ],
 )
@@ -85,3 +80,170 @@ def test_stock_entropy_collapses_at_zero_but_not_below():
 
     assert [hint.name for hint in hints_of(run(3e-17))] == ["entropy_collapses"]
     assert hints_of(run(-1.2)) == []
+
+
+def run_of(length, **curves):
+    """Each curve is a value, or a list whose last value goes on."""
+    keys = {
+        "reward": "rollout/unfiltered_score/mean",
+        "tied": "rollout/tied_group_ratio",
+        "highest": "critic/score/max",
+        "lowest": "critic/score/min",
+        "entropy": "actor/entropy",
+        "rate": "actor/lr",
+        "cut_off": "response_length/clip_ratio",
+        "found": "rollout/answer_found_ratio",
+        "unpaid": "rollout/answer_unpaid_ratio",
+        "column": "rollout/likelier_answer_key",
+        "lean": "rollout/length_preference",
+        "held_out": "evaluation/score/mean",
+    }
+    results = []
+    for index in range(length):
+        now = {
+            k: v[min(index, len(v) - 1)] if isinstance(v, list) else v for k, v in curves.items()
+        }
+        result = language_model_result(index + 1) | {keys.get(k, k): v for k, v in now.items()}
+        score = result["evaluation/score/mean"]
+        result |= {"evaluation/score/ci_low": score - 0.1, "evaluation/score/ci_high": score + 0.1}
+        results.append(result)
+    return results
+
+
+NOTHING = {"reward": 0.0, "highest": 0.0, "tied": 1.0, "found": 0.0, "unpaid": 0.0}
+FLAT = {"reward": [0.11, 0.08, 0.1, 0.12, 0.09, 0.1] * 6}
+RISING = {"reward": [0.1, 0.2, 0.35, 0.4, 0.55, 0.7, 0.8, 0.85, 0.97, 1.0]}
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "curves", "config"),
+    [
+        (
+            "rate_too_high",
+            "Lower lr (now 0.03)",
+            {"entropy": [0.07, 5.56], "reward": [0.2, 0.0], "cut_off": [0, 1], "tied": [0.2, 1]},
+            {"lr": 3e-2},
+        ),
+        (
+            "rate_too_high",
+            "Lower lr",
+            {
+                "entropy": [1, 1, 0],
+                "reward": [0.2, 0.3, 0],
+                "tied": [0, 0, 1],
+                "cut_off": [0, 0, 1],
+            },
+            {},
+        ),
+        (
+            "rate_too_high",
+            "Lower lr",
+            {
+                "entropy": [2.2, 1.3, 0.65, 0.26, 0.34],
+                "reward": [0.05, 0.06, 0.02, 0.1, 0],
+                "tied": [0, 0.33, 0.83, 0.33, 1],
+                "cut_off": [0.7, 0.9, 1],
+                "highest": 0.22,
+            },
+            {},
+        ),
+        (
+            "rate_too_low",
+            "Raise lr (now 1e-6) to 0.0001",
+            FLAT | {"rate": 1e-6, "cut_off": 0.8},
+            {"lr": 1e-6, "lora_rank": 8},
+        ),
+        (
+            "grader_wants_another_format",
+            "system_prompt",
+            NOTHING | {"found": 0.4, "unpaid": 0.4, "cut_off": 0.8},
+            {},
+        ),
+        (
+            "wrong_answer_column",
+            "answer_key (now id) to 'label'",
+            NOTHING | {"column": "label", "cut_off": 0.8},
+            {"answer_key": "id"},
+        ),
+        ("replies_cut_off", "max_response_tokens (now 16)", NOTHING | {"cut_off": 1.0}, {}),
+        ("replies_cut_off", "max_response_tokens", FLAT | {"cut_off": 0.6, "found": 0.1}, {}),
+        ("task_too_hard", "dataset", NOTHING | {"cut_off": 0.3}, {}),
+        ("task_too_hard", "dataset", NOTHING | {"reward": -1, "lowest": -1, "highest": -1}, {}),
+        ("task_too_easy", "harder dataset", {"reward": 0.98, "tied": 0.9, "entropy": 0.001}, {}),
+        (
+            "groups_tie",
+            "Check that reward",
+            NOTHING | dict.fromkeys(("reward", "lowest", "highest"), 3),
+            {},
+        ),
+        ("length_wins", "reward_weights", RISING | {"lean": 0.9, "cut_off": 0.9}, {}),
+        ("held_out_falls", "kl_coeff", RISING | {"held_out": [0.5, 0.5, 0.5, 0.2]}, {}),
+    ],
+)
+def test_a_broken_run_gets_its_cause_and_none_of_its_symptoms(name, setting, curves, config):
+    [hint] = hints_of(run_of(20, **curves, **{"actor/pg_loss": 0.0}), **config)
+    assert hint.name == name and setting in hint.advice and hint.tag == "hint:"
+
+
+@pytest.mark.parametrize(
+    ("curves", "config"),
+    [
+        (
+            RISING
+            | {"tied": [0] * 8 + [1], "entropy": [2] * 8 + [0.001], "cut_off": [0.9] * 6 + [0]},
+            {},
+        ),
+        (RISING | {"rate": 1e-7}, {"lr": 1e-7}),
+        (RISING | {"entropy": [0.2, 0.2, 2.5]}, {}),
+        (RISING | {"held_out": [0.5, 0.5, 0.4]}, {}),
+        (FLAT | {"rate": 1e-6}, {"lr": 1e-6}),
+        (FLAT | {"rate": 1e-8}, {"lr": 1e-6, "lora_rank": 8}),
+        (FLAT | {"rate": 1e-7, "training_iteration": 500}, {"lr": 1e-7}),
+        ({"reward": [0.9] * 12 + [0.3]}, {"curriculum": "difficulty"}),
+        (NOTHING | {"cut_off": 0.8, "rate": 1e-7}, {"teacher_model_id": "large", "lr": 1e-7}),
+        (RISING | {"tied": 1.0}, {"generations_per_prompt": 1}),
+    ],
+    ids=[
+        *("solved", "learns at a low rate", "explores", "held-out noise", "a usual slow start"),
+        *("warming up", "resumed on a plateau", "harder prompts"),
+        *("a teacher", "groups of one"),
+    ],
+)
+def test_a_healthy_run_gets_no_warning(curves, config):
+    assert hints_of(run_of(20, **curves), **config) == []
+
+
+@pytest.mark.parametrize("prompts", [8, 64])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_noise_of_a_long_healthy_run_is_no_warning(seed, prompts):
+    rng, rewards, tied = random.Random(seed), [], []
+    for iteration in range(300):
+        skill = 0.3 + iteration / 150
+        chances = [rng.betavariate(skill, 0.7) for _ in range(prompts)]
+        wins = [sum(rng.random() < chance for _ in range(8)) for chance in chances]
+        rewards.append(sum(wins) / 8 / prompts)
+        tied.append(sum(count in (0, 8) for count in wins) / prompts)
+    assert hints_of(run_of(300, reward=rewards, tied=tied)) == []
+
+
+def test_a_loss_near_zero_is_explained_once_the_run_is_seen_to_learn():
+    [note] = hints_of(run_of(20, **RISING, **{"actor/pg_loss": 1e-8}))
+    assert "is normal" in note.evidence and note.tag == "note:"
+    assert not hints_of(run_of(20, **RISING, **{"actor/pg_loss": 1e-8, "critic/vf_loss": 0.3}))
+
+
+def test_no_run_is_told_both_to_raise_and_to_lower_its_rate():
+    rng, seen = random.Random(0), set()
+    for _ in range(300):
+        ranges = {"reward": 1, "tied": 1, "entropy": 4, "cut_off": 1, "actor/ppo_kl": 0.2}
+        curves = {
+            name: [v for _ in range(3) for v in [top * rng.choice([0, 0.1, 0.5, 1])] * 7]
+            for name, top in ranges.items()
+        }
+        hints = hints_of(run_of(21, **curves, rate=1e-7), lr=1e-7)
+        advice = " ".join(hint.advice for hint in hints).lower()
+        assert not ("raise lr" in advice and "lower lr" in advice)
+        names = {hint.name for hint in hints}
+        assert len(names & {"task_too_easy", "task_too_hard", "replies_cut_off", "groups_tie"}) < 2
+        seen |= names
+    assert {"rate_too_low", "rate_too_high", "task_too_easy", "task_too_hard"} <= seen

@@ -1,0 +1,1 @@
+"""What `rllib-llm explain` says, from the files of a run alone."""
