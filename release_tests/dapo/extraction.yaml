@@ -1,7 +1,7 @@
 # DAPO with dynamic sampling, the length penalty and two steps per rollout.
 dapo:
   run: DAPO
-  stop: {training_iteration: 10}
+  stop: {training_iteration: 12}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
     evaluation/score/mean: 0.8
@@ -13,12 +13,13 @@ dapo:
     dataset: ../../tune_configs/extraction.py:training_rows
     eval_dataset: ../../tune_configs/extraction.py:held_out_rows
     reward: ../../tune_configs/extraction.py:answer_share
+    reward_weights: [5]  # at 1, the length penalty can teach replies that are short and wrong
     eval_reward: exact_match
-    evaluation_interval: 10
+    evaluation_interval: 12
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
     num_unique_prompts_per_iter: 8
-    lr: 3e-5
+    lr: 2e-5
     num_batches_per_update: 2
     max_sampling_rounds: 2

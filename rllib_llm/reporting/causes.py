@@ -101,6 +101,19 @@ def length_wins(facts: Facts) -> Finding:
     )
 
 
+def length_penalty_wins(facts: Facts) -> Finding:
+    start, length = facts.start("length"), facts.level("length")
+    has_shrunk = facts.config.get("overlong_buffer_tokens") and length < start / 2
+    if not (has_shrunk and facts.start("tied") <= 0.5 and _earns_nothing(facts)):
+        return None
+    return (
+        f"Replies shrank from {format_value(start)} to {format_value(length)} tokens and no longer "
+        "score: the length penalty outweighed the reward.",
+        f"Lower {facts.setting('overlong_buffer_tokens')}, raise max_response_tokens, or scale the "
+        "reward up with reward_weights.",
+    )
+
+
 def wrong_answer_column(facts: Facts) -> Finding:
     column = facts.values.get(LIKELIER_ANSWER_KEY)
     if not (column and isinstance(column, str) and _earns_nothing(facts)):
@@ -145,7 +158,7 @@ def replies_cut_off(facts: Facts) -> Finding:
 
 
 def task_too_hard(facts: Facts) -> Finding:
-    if not _earns_nothing(facts):
+    if not _earns_nothing(facts) or facts.start("tied") < 0.5:
         return None
     if math.isnan(facts.level("found")):
         cause = "The task is too hard for this model, or the reward cannot be won."

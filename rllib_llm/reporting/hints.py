@@ -67,6 +67,7 @@ _RULES: tuple[_Rule, ...] = (
     _Rule(faults.policy_jumps, 2, says=_LOWER, unless=_RAISE | _DAMAGED),
     _Rule(causes.length_wins, says=_WRONG_AIM | _CAUSE, unless=_WRONG_AIM | _DAMAGED),
     _Rule(causes.held_out_falls, says=_WRONG_AIM | _CAUSE, unless=_WRONG_AIM | _DAMAGED),
+    _cause(causes.length_penalty_wins),
     _cause(causes.wrong_answer_column),
     _cause(causes.grader_wants_another_format),
     _cause(causes.task_too_easy),

@@ -96,6 +96,7 @@ def run_of(length, **curves):
         "unpaid": "rollout/answer_unpaid_ratio",
         "column": "rollout/likelier_answer_key",
         "lean": "rollout/length_preference",
+        "length": "response_length/mean",
         "held_out": "evaluation/score/mean",
     }
     results = []
@@ -177,6 +178,12 @@ RISING = {"reward": [0.1, 0.2, 0.35, 0.4, 0.55, 0.7, 0.8, 0.85, 0.97, 1.0]}
             {},
         ),
         ("length_wins", "reward_weights", RISING | {"lean": 0.9, "cut_off": 0.9}, {}),
+        (
+            "length_penalty_wins",
+            "overlong_buffer_tokens (now auto)",
+            {"reward": [-0.9, -0.6, -0.3, 0], "tied": [0, 0, 0.5, 0.9], "length": [12, 9, 4, 2]},
+            {"overlong_buffer_tokens": "auto"},
+        ),
         ("held_out_falls", "kl_coeff", RISING | {"held_out": [0.5, 0.5, 0.5, 0.2]}, {}),
     ],
 )
