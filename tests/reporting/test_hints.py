@@ -82,7 +82,7 @@ def test_stock_entropy_collapses_at_zero_but_not_below():
     assert hints_of(run(-1.2)) == []
 
 
-def run_of(length, **curves):
+def run_of(count, **curves):
     """Each curve is a value, or a list whose last value goes on."""
     keys = {
         "reward": "rollout/unfiltered_score/mean",
@@ -100,7 +100,7 @@ def run_of(length, **curves):
         "held_out": "evaluation/score/mean",
     }
     results = []
-    for index in range(length):
+    for index in range(count):
         now = {
             k: v[min(index, len(v) - 1)] if isinstance(v, list) else v for k, v in curves.items()
         }
