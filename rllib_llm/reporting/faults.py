@@ -7,6 +7,7 @@ from rllib_llm.reporting.formats import format_value
 
 _LOGPROB_GAP = 0.05  # Rounding alone gives about 0.01 in bf16.
 _LOGPROB_GAP_FP32 = 0.005
+_STALE_LOGPROB_GAP = 0.25  # Runs that learn well show up to 0.2, which importance weights correct.
 _KL_PER_UPDATE = 0.1
 _CLIPPED_SHARE = 0.2
 _MASKED_SHARE = 0.2
@@ -16,15 +17,23 @@ _NEAR_ZERO_LOSS = 0.01
 
 
 def sampler_disagrees(facts: Facts) -> Finding:
-    stale = facts["staleness"] > 0
-    exact = facts.config.get("precision") in ("fp32", "float32") and not stale
-    if facts["gap"] > (_LOGPROB_GAP_FP32 if exact else _LOGPROB_GAP):
+    is_exact = facts.config.get("precision") in ("fp32", "float32")
+    limit = _LOGPROB_GAP_FP32 if is_exact else _LOGPROB_GAP
+    if facts["gap"] > limit and not facts["staleness"] > 0:
         return (
             f"Sampler and learner disagree by {format_value(facts['gap'])} per token in log-prob, "
             "which is more than rounding.",
-            f"Lower {facts.setting('max_staleness')}."
-            if stale
-            else "Check engine_kwargs and precision; engine: torch samples as the learner does.",
+            "Check engine_kwargs and precision; engine: torch samples as the learner does.",
+        )
+    return None
+
+
+def samples_are_stale(facts: Facts) -> Finding:
+    if facts["gap"] > _STALE_LOGPROB_GAP and facts["staleness"] > 0:
+        return (
+            f"The policy has moved by {format_value(facts['gap'])} per token in log-prob since its "
+            "rollouts were sampled.",
+            f"Lower {facts.setting('max_staleness')} or lr.",
         )
     return None
 

@@ -63,6 +63,7 @@ _RULES: tuple[_Rule, ...] = (
     _Rule(faults.sampler_disagrees, unless=_DAMAGED),
     _Rule(faults.updates_skipped, says=_LOWER, unless=_RAISE),
     _Rule(causes.rate_too_high, says=_LOWER | _DAMAGED | _CAUSE, unless=_RAISE),
+    _Rule(faults.samples_are_stale, 3, says=_LOWER, unless=_RAISE | _DAMAGED),
     _Rule(faults.tokens_masked, 2, says=_LOWER, unless=_RAISE | _DAMAGED),
     _Rule(faults.policy_jumps, 2, says=_LOWER, unless=_RAISE | _DAMAGED),
     _Rule(causes.length_wins, says=_WRONG_AIM | _CAUSE, unless=_WRONG_AIM | _DAMAGED),

@@ -60,6 +60,7 @@ def test_each_fault_gets_one_hint_with_evidence_and_a_setting(changes, config, e
     [
         {},
         {"rollout__logprob_gap": 0.015},  # bf16 rounding
+        {"rollout__logprob_gap": 0.15, "rollout__staleness__max": 1},
         {"timing_s__dataloading": 60.0},  # generation, where one process does both
         {"actor__pg_loss": 1e-8},  # nothing shows yet that it learns
         {"actor__entropy": math.nan, "rollout__tied_group_ratio": math.nan},
@@ -188,7 +189,9 @@ RISING = {"reward": [0.1, 0.2, 0.35, 0.4, 0.55, 0.7, 0.8, 0.85, 0.97, 1.0]}
     ],
 )
 def test_a_broken_run_gets_its_cause_and_none_of_its_symptoms(name, setting, curves, config):
-    [hint] = hints_of(run_of(20, **curves, **{"actor/pg_loss": 0.0}), **config)
+    *notes, hint = hints_of(run_of(20, **curves, **{"actor/pg_loss": 0.0}), **config)
+    assert len(notes) == (name == "length_penalty_wins")  # Its reward rises at first.
+    assert not any(note.is_warning for note in notes)
     assert hint.name == name and setting in hint.advice and hint.tag == "hint:"
 
 
