@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from rllib_llm.algorithms.grpo import GRPO, GRPOConfig
     from rllib_llm.algorithms.learner import TextLearner
     from rllib_llm.algorithms.ppo import TextPPO, TextPPOConfig
+    from rllib_llm.algorithms.sft import SFT, SFTConfig
     from rllib_llm.reporting.curation import curate
     from rllib_llm.reporting.reporter import CuratedReporter
     from rllib_llm.reporting.startup import init
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
 __all__ = [
     "DAPO",
     "GRPO",
+    "SFT",
     "CuratedReporter",
     "DAPOConfig",
     "GRPOConfig",
+    "SFTConfig",
     "TextLearner",
     "TextPPO",
     "TextPPOConfig",
@@ -31,6 +34,8 @@ _MODULES = {
     "DAPOConfig": "algorithms.dapo",
     "GRPO": "algorithms.grpo",
     "GRPOConfig": "algorithms.grpo",
+    "SFT": "algorithms.sft",
+    "SFTConfig": "algorithms.sft",
     "TextLearner": "algorithms.learner",
     "TextPPO": "algorithms.ppo",
     "TextPPOConfig": "algorithms.ppo",

@@ -96,6 +96,8 @@ _NOT_SET_BY_USERS = {*ray_private.KEYS_SET_BY_RLLIB, _PINNED}
 class TextAlgorithmConfig(AlgorithmConfig):
     """RLlib's config builder over our flat keys. docs/configuration.md lists them by method."""
 
+    is_supervised = False
+
     def __init__(self, algo_class: type | None = None):
         super().__init__(algo_class)
         self.__dict__.update(DEFAULTS)
@@ -185,6 +187,7 @@ class TextAlgorithmConfig(AlgorithmConfig):
     def for_manifest(self) -> dict[str, Any]:
         return {
             "algorithm": self.algo_class.__name__,
+            **({"is_supervised": True} if self.is_supervised else {}),
             "model": dataclasses.asdict(self.resolved.model_spec),
             "config": self.serialize(),
             "python_only_keys": [key for key, v in self._values().items() if not _is_json(v)],
@@ -233,7 +236,9 @@ class TextAlgorithmConfig(AlgorithmConfig):
             check_value(field, values[key])
         given = Settings(**values | {"env": ray_private.registered_env(self.env)})
         preset = _defaults(self.__class__)["advantage"]
-        resolved = resolve(given, has_gpu=has_gpu(), preset_advantage=preset)
+        resolved = resolve(
+            given, has_gpu=has_gpu(), preset_advantage=preset, is_supervised=self.is_supervised
+        )
         check_combinations(given, resolved)
         return resolved
 

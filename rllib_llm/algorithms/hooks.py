@@ -91,7 +91,7 @@ _CONTRACTS = {
     ),
     "algo_class": _Contract(
         Algorithm,
-        "GRPO, DAPO or TextPPO",
+        "GRPO, DAPO, TextPPO or SFT",
         working={
             *methods_of(Trainable),
             *_entry_points(Algorithm) - {"validate_env"},
@@ -137,12 +137,14 @@ def warnings_for(algorithm: Any) -> Iterator[str]:
                 if name in contract.unsaved
                 else "never called here. Log through self.metrics in a method that is."
             )
+    unfired = RUNNER_CALLBACKS if config.is_supervised else ()
+    fired = [name for name in FIRED_CALLBACKS if name not in unfired]
     # RLlib also fires on_env_runners_recreated under its old name.
-    for name in sorted(methods_of(RLlibCallback) - {*FIRED_CALLBACKS, "on_workers_recreated"}):
+    for name in sorted(methods_of(RLlibCallback) - {*fired, "on_workers_recreated"}):
         users = [type(c).__name__ for c in callbacks if name in overrides(type(c), RLlibCallback)]
         users += ["callbacks"] if getattr(config, f"callbacks_{name}", None) else []
         for user in users:
-            yield f"{user}.{name} is never called here. Use one of {', '.join(FIRED_CALLBACKS)}."
+            yield f"{user}.{name} is never called here. Use one of {', '.join(fired)}."
 
 
 def _ignored_overrides(config: Any, algo_class: Any) -> Iterator[tuple[type, _Contract, set[str]]]:

@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ from rllib_llm.training.balancing import balance
 from rllib_llm.training.batch import TrainBatch
 from rllib_llm.training.metrics import Metrics, balance_metrics, update_metrics
 from rllib_llm.training.plan import plan_update
+from rllib_llm.training.samples import Sample
 from rllib_llm.training.update import UpdateReport, UpdateRequest
 
 T = TypeVar("T")
@@ -99,12 +100,16 @@ class Learners:
             "reference_logprobs": config.kl_coeff,
             "teacher_logprobs": config.teacher_model_id,
         }
-        names = [name for name, is_needed in passes.items() if is_needed]
-        budget = config.max_tokens_per_micro_batch
-        if names and self.local:
-            self.local.annotate(batch.samples, names, budget)
-        elif names:
-            shares = balance(batch.samples, self._layout.data_size)
+        if names := [name for name, is_needed in passes.items() if is_needed]:
+            self.score(batch.samples, names)
+
+    def score(self, samples: Sequence[Sample], names: Sequence[str]) -> None:
+        """Gives the samples each kind of log-probs in `names`. The policy's are `old_logprobs`."""
+        budget = self._config.max_tokens_per_micro_batch
+        if self.local:
+            self.local.annotate(samples, names, budget)
+        else:
+            shares = balance(samples, self._layout.data_size)
             stored = [ray.put(share) for share in shares]
             results = self.each(
                 lambda it: it.annotate(ray.get(it.layout.own_share(stored)), names, budget)

@@ -12,7 +12,7 @@ from rllib_llm.algorithms.sizing import longest_expected
 from rllib_llm.config import remedies
 from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.errors import ConfigError, OutOfMemoryError, UserError, excerpt
-from rllib_llm.task.task import Task
+from rllib_llm.task.base import BaseTask
 
 Phase = Literal["loading", "sampling", "scoring", "updating", "saving", "running"]
 Shortage = Literal["GPU", "host", "cache"]
@@ -51,15 +51,16 @@ class _GpuOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
 
 
 def explained(
-    error: Exception, phase: Phase, config: ResolvedConfig, task: Task
+    error: Exception, phase: Phase, config: ResolvedConfig, task: BaseTask
 ) -> Exception | None:
     """The error to raise in its place, or None if it is not for lack of memory."""
     # A reward's or an env's error may quote one of its own, for which we have no setting.
     if isinstance(error, UserError) and not isinstance(error, ConfigError):
         return None
+    when = "while evaluating" if config.is_supervised and phase == "scoring" else _WHEN[phase]
     for shortage, quote in _shortages_behind(error):
         message = (
-            f"{_WHO[shortage]} ran out of memory {_WHEN[phase]}. Try "
+            f"{_WHO[shortage]} ran out of memory {when}. Try "
             f"{_remedy(shortage, phase, config, task)}. `rllib-llm check` estimates what the run "
             f"needs. The first error was: {excerpt(quote)}"
         )
@@ -80,7 +81,7 @@ def _shortages_behind(error: BaseException | None) -> Iterator[tuple[Shortage, s
         error = error.__cause__
 
 
-def _remedy(shortage: Shortage, phase: Phase, config: ResolvedConfig, task: Task) -> str:
+def _remedy(shortage: Shortage, phase: Phase, config: ResolvedConfig, task: BaseTask) -> str:
     if shortage == "cache":
         return remedies.cache_remedy(config)
     if shortage == "host" and config.num_gpus_per_learner:
@@ -90,4 +91,4 @@ def _remedy(shortage: Shortage, phase: Phase, config: ResolvedConfig, task: Task
     changes = remedies.learner_remedies(config, task.source.config, longest_expected(task).sequence)
     helpful = _HELPS_WITHOUT_GRADIENTS.get(phase)
     texts = (remedies.as_text(each) for each in changes if not helpful or each.keys() <= helpful)
-    return next(texts, remedies.LAST_RESORT)
+    return next(texts, remedies.last_resort(config))

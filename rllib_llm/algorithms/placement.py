@@ -40,7 +40,7 @@ def bundles_for(config: Any) -> list[Bundle]:
     main_cpus = config.num_cpus_for_main_process
     if main_cpus == "auto":
         spare = max(_on_each_node("CPU")) - sum(bundle["CPU"] for bundle in workers)
-        computes = not (config.num_learners and num_runners)
+        computes = not (config.num_learners and (num_runners or resolved.is_supervised))
         # Tune drops an empty bundle, which would shift the others, so it gets at least a sliver.
         main_cpus = max(spare, 0.01) if computes and not learner_gpus else min(max(spare, 0.01), 1)
     main = {"CPU": main_cpus, "GPU": 0 if config.num_learners else learner_gpus}

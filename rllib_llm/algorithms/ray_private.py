@@ -134,7 +134,10 @@ def build_groups(algorithm: Any) -> None:
         "tune_trial_id": algorithm.trial_id,
     }
     algorithm.spaces = text_spaces()
-    if config.resolved.shares_gpus:
+    if config.resolved.is_supervised:
+        algorithm.env_runner_group = None
+        algorithm.learner_group = config.build_learner_group(spaces=algorithm.spaces)
+    elif config.resolved.shares_gpus:
         _build_colocated_groups(algorithm, arguments)
     else:  # The runners go first, since their bundles come before the learners'.
         kind = EnvRunnerGroup if config.num_env_runners else _LocalEnvRunnerGroup

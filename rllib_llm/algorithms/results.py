@@ -60,14 +60,24 @@ def batch_metrics(
 def speed_metrics(
     groups: CollectedGroups, update: UpdateResult, laps: Mapping[str, float], config: ResolvedConfig
 ) -> Metrics:
-    tokens, seconds = metrics.total_tokens(groups.kept or groups.sampled), sum(laps.values())
+    tokens = metrics.total_tokens(groups.kept or groups.sampled)
     generated = sum(episode.response_length for episode in episodes_of(groups.sampled))
     return {
-        **{f"timing_s/{phase}": laps[phase] for phase in ("dataloading", "adv", "update_actor")},
+        "timing_s/adv": laps["adv"],
         "timing_s/gen": groups.seconds,
         **{f"timing_s/{name}_wait": groups.waits.get(name, 0.0) for name in ("env", "reward")},
         "timing_per_token_ms/gen": ratio(1000 * groups.seconds, generated),
         "timing_per_token_ms/adv": ratio(1000 * laps["adv"], tokens),
+        **update_speed_metrics(tokens, update, laps, config),
+    }
+
+
+def update_speed_metrics(
+    tokens: int, update: UpdateResult, laps: Mapping[str, float], config: ResolvedConfig
+) -> Metrics:
+    seconds = sum(laps.values())
+    return {
+        **{f"timing_s/{phase}": laps[phase] for phase in ("dataloading", "update_actor")},
         "timing_per_token_ms/update_actor": ratio(1000 * laps["update_actor"], tokens),
         "perf/total_num_tokens": tokens,
         "perf/time_per_step": seconds,
@@ -111,6 +121,9 @@ def describe_setup(config: ResolvedConfig, info: LearnerInfo) -> str:
     if (num_trained := sum(map(math.prod, info.shapes.values()))) < info.num_parameters:
         size += f" ({_short(num_trained)} trained)"
     path = "prefix tree" if info.uses_tree else "plain path"
+    if config.is_supervised:
+        rows = f"{config.global_train_batch_size} rows a step"
+        return f"{size}, {path}, {info.device}, {config.precision}, {rows}"
     batch = f"{config.num_unique_prompts_per_iter} prompts x {config.generations_per_prompt}"
     return f"{size}, {config.engine} engine, {path}, {info.device}, {config.precision}, {batch}"
 
@@ -120,7 +133,8 @@ def _count_devices(config: ResolvedConfig) -> float:
     learners, runners = config.layout.world_size, config.num_env_runners
     gpus = learners * config.num_gpus_per_learner
     gpus += 0 if config.shares_gpus else runners * config.num_gpus_per_env_runner
-    return max(gpus, 1) if gpus else learners + (runners or min(config.num_learners, 1))
+    samplers = 0 if config.is_supervised else runners or min(config.num_learners, 1)
+    return max(gpus, 1) if gpus else learners + samplers
 
 
 def _sample_of(groups: Sequence[Group]) -> str:

@@ -18,7 +18,7 @@ from rllib_llm.config.resolved import ResolvedConfig
 from rllib_llm.modeling.files import pretrained
 from rllib_llm.modeling.loading import decoder_layers, empty_model
 from rllib_llm.modeling.recomputing import set_recomputing
-from rllib_llm.task.task import Task
+from rllib_llm.task.base import BaseTask
 from rllib_llm.training.budget import default_budget, gpu_bytes_of, trunk_costs
 from rllib_llm.training.memory import LearnerMemory, ModelSizes, Uses
 from rllib_llm.training.parallel import ParallelLayout
@@ -51,20 +51,17 @@ class LearnerEstimate:
         return sum(self.uses.values())
 
 
-def longest_allowed(task: Task) -> Lengths:
-    limits = task.spec.limits
+def longest_allowed(task: BaseTask) -> Lengths:
+    limits = task.limits
     one_turn = limits.max_prompt_tokens + limits.max_response_tokens
     sequence = one_turn if limits.max_turns == 1 else limits.max_episode_tokens
     return Lengths(limits.max_prompt_tokens, min(sequence, limits.max_episode_tokens))
 
 
-def longest_expected(task: Task) -> Lengths:
-    """With the dataset's longest prompt, where that is what the model sees."""
-    allowed, limits = longest_allowed(task), task.spec.limits
-    if limits.max_turns > 1 or "train" not in task.lengths:
-        return allowed
-    prompt = min(task.lengths["train"].longest(ROWS_MEASURED), allowed.prompt)
-    return Lengths(prompt, min(prompt + limits.max_response_tokens, allowed.sequence))
+def longest_expected(task: BaseTask) -> Lengths:
+    """With the dataset's longest rows, where they are what the model sees."""
+    allowed, measured = longest_allowed(task), task.longest(ROWS_MEASURED)
+    return Lengths(*map(min, measured, allowed)) if measured else allowed
 
 
 def estimate_learner(
@@ -88,7 +85,8 @@ def estimate_learner(
     tokens = max(min(budget, episodes * lengths.sequence), lengths.sequence)
     phases = [memory.state() | memory.working(tokens)]
     # A sequence that leaves its trunk no room in the budget exceeds that by the trunk's cost.
-    saving = lengths.prompt * (config.generations_per_prompt - 1)
+    sharing = episodes if config.is_supervised else config.generations_per_prompt
+    saving = lengths.prompt * (sharing - 1)
     if config.prefix_tree and saving >= trunk_costs(memory).time:
         trunk = memory.trunk_per_token * lengths.prompt / layout.sequence_size
         shared = {"a shared prompt": trunk + memory.copies_per_pass}
@@ -121,7 +119,9 @@ def checkpointing_note(peak: float, room: float) -> str:
     )
 
 
-def decide_on_checkpointing(config: ResolvedConfig, task: Task, learners: Learners) -> str | None:
+def decide_on_checkpointing(
+    config: ResolvedConfig, task: BaseTask, learners: Learners
+) -> str | None:
     """Sets it on all learners alike. Returns a note if it was turned on unasked.
 
     Only the sizes of the devices count, and not what is free, so a resumed run decides the same.
@@ -132,7 +132,7 @@ def decide_on_checkpointing(config: ResolvedConfig, task: Task, learners: Learne
     return note
 
 
-def _reason_to_turn_on(config: ResolvedConfig, task: Task, learners: Learners) -> str | None:
+def _reason_to_turn_on(config: ResolvedConfig, task: BaseTask, learners: Learners) -> str | None:
     models, layouts, gpus, hosts = zip(*learners.each(_describe), strict=True)
     gpu_bytes = min(gpus) if all(gpus) else None
     if gpu_bytes:

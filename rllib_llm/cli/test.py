@@ -53,16 +53,19 @@ def _run_tests(arguments: argparse.Namespace, interruption: "Interruption") -> i
     criteria = [criteria_of(experiment) for experiment in experiments]
     quiet()
 
+    from rllib_llm.experiments.exports import Exports
     from rllib_llm.experiments.learning_test import run_learning_test
     from rllib_llm.experiments.prepared import prepare
 
     quiet()  # Importing Ray has reset its loggers and warning filters.
     every = [prepare(experiment) for experiment in experiments]
     json_file = arguments.json or os.environ.get("TEST_OUTPUT_JSON")
-    outcomes = []
+    outcomes, exports = [], Exports(every, arguments.output)
     for prepared, own in zip(every, criteria, strict=True):
         outcomes.append(
-            run_learning_test(prepared, own, arguments.output, arguments.retries, interruption)
+            run_learning_test(
+                prepared, own, arguments.output, arguments.retries, interruption, exports
+            )
         )
         if (error := outcomes[-1].error) and "Traceback" not in error and "ray::" not in error:
             print("error:", "\n".join(plain_lines(error)), file=sys.stderr)

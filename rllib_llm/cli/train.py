@@ -26,6 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
         experiments = load_experiments(arguments.file, arguments.set)
         quiet()
 
+        from rllib_llm.experiments.exports import Exports
         from rllib_llm.experiments.launch import launch, preflight
         from rllib_llm.experiments.prepared import prepare
 
@@ -33,7 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
         every = [prepare(experiment) for experiment in experiments]
         for prepared in every:
             preflight(prepared)
-        runs = [launch(each, arguments.output, arguments.resume, interruption) for each in every]
-        failed = any(trial.status == trial.ERROR for trials in runs for trial in trials)
+        exports, failed = Exports(every, arguments.output), False
+        for prepared in map(exports.given_its_model, every):
+            trials = launch(prepared, arguments.output, arguments.resume, interruption)
+            exports.add(prepared, trials)
+            failed |= any(trial.status == trial.ERROR for trial in trials)
         return EXIT_TRIAL_FAILED if failed else 0
     return interruption.exit_code

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from rllib_llm.config.resolved import ResolvedConfig, has_vllm, narrowing_keys
-from rllib_llm.config.settings import Settings
+from rllib_llm.config.settings import DEFAULTS, Settings
+from rllib_llm.config.supervised import SELECTION_KEYS
 from rllib_llm.errors import ConfigError
 from rllib_llm.modeling.low_bit import require_bitsandbytes
 from rllib_llm.training.advantages import GROUP_ESTIMATORS
@@ -23,7 +24,8 @@ VLLM_OPTIONS_WE_SET = (
 
 def check_combinations(given: Settings, resolved: ResolvedConfig) -> None:
     """Each check yields its problems, and the first one is raised."""
-    checks = [_task, _quantization, _objective, _optimiser, _schedule]
+    objective = _supervised if resolved.is_supervised else _objective
+    checks = [_task, _quantization, objective, _optimiser, _schedule]
     checks += [_scale, _native_transfer, _engine]
     for problem in itertools.chain.from_iterable(check(given, resolved) for check in checks):
         raise ConfigError(problem)
@@ -44,6 +46,7 @@ def _task(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
         yield "No model is set. Set model_id to a Hugging Face id or a folder."
     if given.dataset is None and given.env is None:
         remedy = "dataset, or env" if given.agent is None else "dataset to the agent's rows"
+        remedy = "dataset" if resolved.is_supervised else remedy
         yield f"There is nothing to train on. Set {remedy}."
     if given.lora_adapter and given.lora_rank:
         yield "lora_adapter brings its own rank. Remove lora_rank."
@@ -70,7 +73,15 @@ def _quantization(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
         yield f"Under {name}, vLLM would sample from other weights. Use engine: torch."
 
 
+def _supervised(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
+    if given.loss_aggregation == "constant":
+        yield "Under SFT, loss_aggregation must be token_mean or sequence_mean."
+
+
 def _objective(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
+    for key in SELECTION_KEYS:
+        if getattr(given, key) != DEFAULTS[key]:
+            yield f"{key} chooses the episodes that SFT learns from. Remove it, or use run: SFT."
     if resolved.generations_per_prompt == 1:
         if given.advantage in GROUP_ESTIMATORS:
             yield (
@@ -160,7 +171,8 @@ def _scale(given: Settings, resolved: ResolvedConfig) -> Iterator[str]:
             f"sequence_parallel_size is {given.sequence_parallel_size}, but must divide the number "
             f"of learners, which is {learners}. Change num_learners, or use one of: {sizes}."
         )
-    if given.num_learners and resolved.num_gpus_per_learner and not resolved.num_env_runners:
+    samples_here = not (resolved.num_env_runners or resolved.is_supervised)
+    if given.num_learners and resolved.num_gpus_per_learner and samples_here:
         yield "With learners on GPUs, this process would sample on a CPU. Set num_env_runners."
     if resolved.colocate:
         size = given.tensor_parallel_size

@@ -11,7 +11,11 @@ from rllib_llm.modeling.shapes import attention_shapes
 
 Change = dict[str, Any]
 USUAL_LORA_RANK = 16
-LAST_RESORT = "more learners under sharding: fsdp, a lower max_response_tokens, or a smaller model"
+
+
+def last_resort(config: ResolvedConfig) -> str:
+    limit = "max_episode_tokens" if config.is_supervised else "max_response_tokens"
+    return f"more learners under sharding: fsdp, a lower {limit}, or a smaller model"
 
 
 def learner_remedies(config: ResolvedConfig, model: Any, longest: int) -> Iterator[Change]:
@@ -64,7 +68,7 @@ def host_remedy(config: ResolvedConfig, has_loaded: bool) -> str:
         return "offload: false" + ", or optimizer: adamw_8bit" * (config.optimizer == "adamw")
     if config.num_learners > 1 and config.sharding != "fsdp" and not has_loaded:
         return "sharding: fsdp, under which each learner loads only its shard"
-    if not has_loaded:
+    if not has_loaded or config.is_supervised:
         return "fewer learners and runners on each node, or a smaller model"
     fewer = max(config.num_unique_prompts_per_iter // 2, 1)
     return f"num_unique_prompts_per_iter: {fewer}, or fewer learners and runners on each node"

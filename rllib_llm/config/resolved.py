@@ -13,7 +13,7 @@ from rllib_llm.errors import ConfigError, did_you_mean
 from rllib_llm.modeling.files import with_revision
 from rllib_llm.modeling.source import ModelSpec, base_model_of
 from rllib_llm.training.advantages import ESTIMATORS, Estimator
-from rllib_llm.training.losses import POLICY_LOSSES
+from rllib_llm.training.losses import POLICY_LOSSES, cross_entropy
 from rllib_llm.training.memory import MOMENT_BYTES
 from rllib_llm.training.objective import Objective
 from rllib_llm.training.optimizer import StepSettings
@@ -48,6 +48,7 @@ class ResolvedConfig(Settings):
     model_spec: ModelSpec
     has_custom_estimator: bool
     can_evaluate: bool
+    is_supervised: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # RLlib copies its config often, and this may hold a user's rows.
@@ -95,6 +96,8 @@ class ResolvedConfig(Settings):
 
     @property
     def objective(self) -> Objective:
+        if self.is_supervised:
+            return Objective(policy_loss=cross_entropy)
         mask = self.importance_mask
         return Objective(
             policy_loss=_function("policy_loss", self.policy_loss, POLICY_LOSSES),
@@ -141,7 +144,9 @@ class ResolvedConfig(Settings):
         )
 
 
-def resolve(given: Settings, *, has_gpu: bool, preset_advantage: Any) -> ResolvedConfig:
+def resolve(
+    given: Settings, *, has_gpu: bool, preset_advantage: Any, is_supervised: bool = False
+) -> ResolvedConfig:
     """`preset_advantage` is the algorithm's default: a user's estimator gets values if it does."""
     _function("policy_loss", given.policy_loss, POLICY_LOSSES)
     is_custom = _function("advantage", given.advantage, ESTIMATORS) not in ESTIMATORS.values()
@@ -150,6 +155,8 @@ def resolve(given: Settings, *, has_gpu: bool, preset_advantage: Any) -> Resolve
     can_evaluate = given.eval_dataset is not None or has_held_out_seeds
 
     values = vars(given) | _placement(given, has_gpu)
+    if is_supervised:  # A row is a group of one.
+        values["generations_per_prompt"] = 1
     values |= derive_batch_sizes(*(values[name] for name in NAMES))._asdict()
     automatic = {
         "precision": "bf16" if values["num_gpus_per_learner"] else "fp32",
@@ -169,6 +176,7 @@ def resolve(given: Settings, *, has_gpu: bool, preset_advantage: Any) -> Resolve
         model_spec=_model_spec(given, values, has_critic),
         has_custom_estimator=is_custom,
         can_evaluate=can_evaluate,
+        is_supervised=is_supervised,
     )
 
 

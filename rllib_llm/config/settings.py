@@ -41,6 +41,8 @@ class Settings:
     curriculum_config: dict[str, Any] | None = setting(None, "task", "Its arguments.", is_late=True)
     prompt_key: str | None = setting(None, "task", "The prompt's column, if it is not recognised.")
     answer_key: str | None = setting(None, "task", "The reference answer's column, if it is not recognised.")
+    min_episode_score: float | None = setting(None, "task", "When [SFT](sft.md#learning-from-a-run) learns from a run's rollouts, the score that an episode must reach. By default it must be above 0.", is_late=True)
+    best_episodes_per_group: int = setting(1, "task", "The most episodes that SFT takes from one group of a run's rollouts.", is_late=True, at_least=1)
     image_key: str | None = setting(None, "task", "The pictures' column, if it is not `images` or `image`. Empty if those hold no pictures.", is_late=True)
     max_image_pixels: int = setting(50_000_000, "task", "A larger picture is refused.", is_late=True, at_least=1)
     fetch_image_urls: bool = setting(False, "task", "Whether a picture may be a web address, which is then downloaded.", is_late=True)

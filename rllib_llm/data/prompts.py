@@ -13,7 +13,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from rllib_llm.data.best_episodes import Selection
 from rllib_llm.data.block_store import BlockStore
+from rllib_llm.data.conversations import MESSAGES, read_conversations
 from rllib_llm.data.locations import is_list_of_datasets
 from rllib_llm.data.mix import mix_entries
 from rllib_llm.data.pictures import PictureReader
@@ -156,8 +158,13 @@ def load_prompts(
     answer_key: str | None = None,
     image_key: str | None = None,
     prompt_required: bool = True,
+    supervised: Selection | None = None,
 ) -> PromptSet:
-    """Loads any form of `dataset` that docs/datasets.md lists. Keys of None are recognised."""
+    """Loads any form of `dataset` that docs/datasets.md lists. Keys of None are recognised.
+
+    With `supervised`, each row's prompt is its whole conversation, and a run's folder gives the
+    episodes that it selects.
+    """
     store = BlockStore()
     parts: list[Part] = []
     shards: list[Shard] = []
@@ -172,7 +179,11 @@ def load_prompts(
             image_key,
         )
         own, empty = [], []
-        for table in read_tables(entry.dataset, entry.name, keys, store):
+        tables = read_tables(entry.dataset, entry.name, keys, store)
+        if supervised:
+            tables = read_conversations(entry.dataset, entry.name, keys, store, supervised)
+            keys = Keys(MESSAGES, images=image_key)
+        for table in tables:
             notes += table.notes
             if len(table):
                 own.append(Shard(table, keys, number, entry.name))
@@ -196,7 +207,7 @@ def load_prompts(
         )
         shards += own
         notes += [f"{name} has no rows." for name in empty]
-        notes[:0] = doubts_about([shard.survey for shard in own])
+        notes[:0] = [] if supervised else doubts_about([shard.survey for shard in own])
         if is_list_of_datasets(entry.dataset):
             listed_files |= _files_to_tell_apart(own, parts[-1])
     pa.default_memory_pool().release_unused()

@@ -67,17 +67,17 @@ def detect_schema(table: Table, keys: Keys) -> Schema:
     if keys.prompt is None:
         prompt = _recognise_prompt(table, keys.prompt_required)
     else:
-        prompt = _named(table, keys.prompt, "prompt_key")
+        prompt = named_column(table, keys.prompt, "prompt_key")
     if keys.answer is None:
-        known = (_find(table, name) for name in ANSWER_NAMES)
+        known = (find_column(table, name) for name in ANSWER_NAMES)
         answer = next((column for column in known if column and column != prompt), None)
     else:
-        answer = _named(table, keys.answer, "answer_key")
+        answer = named_column(table, keys.answer, "answer_key")
     if keys.images is None:
-        images = _find(table, "images") or _find(table, "image")
+        images = find_column(table, "images") or find_column(table, "image")
     else:
-        images = _named(table, keys.images, "image_key") if keys.images else None
-    return Schema(prompt, answer, _find(table, "data_source"), images if prompt else None)
+        images = named_column(table, keys.images, "image_key") if keys.images else None
+    return Schema(prompt, answer, find_column(table, "data_source"), images if prompt else None)
 
 
 def reference_answer(value: Any) -> Any:
@@ -90,20 +90,20 @@ def reference_answer(value: Any) -> Any:
 
 
 def _recognise_prompt(table: Table, required: bool) -> Column | None:
-    if column := _find(table, "prompt"):
+    if column := find_column(table, "prompt"):
         return column
     if not required:
         # In an environment's rows, only these names are taken for a prompt, and only if they hold
         # text and no number.
-        found = (_find(table, name) for name in ("question", "problem"))
+        found = (find_column(table, name) for name in ("question", "problem"))
         return next((c for c in found if c and _holds_text(table, c)), None)
-    candidates = [column for name in PROMPT_NAMES if (column := _find(table, name))]
+    candidates = [column for name in PROMPT_NAMES if (column := find_column(table, name))]
     if not candidates:
         near = [c[0] for c in table.columns if did_you_mean(fold(c[0]), PROMPT_NAMES)]
         raise DataError(
             f"{table.name} has no column named prompt or question. Set prompt_key to the column "
             f"that holds the prompt.{f' Did you mean {near[0]!r}?' if near else ''} "
-            f"{_listing(table)}"
+            f"{listing(table)}"
         )
     if len(candidates) > 1:
         names = " or ".join(repr(column[0]) for column in candidates)
@@ -121,17 +121,17 @@ def _holds_text(table: Table, column: Column) -> bool:
     return bool(kinds) and all(issubclass(kind, str) for kind in kinds)
 
 
-def _named(table: Table, name: str, setting: str) -> Column:
+def named_column(table: Table, name: str, setting: str) -> Column:
     exact = (column for column in table.columns if ".".join(column) == name)
-    if column := next(exact, None) or _find(table, name):
+    if column := next(exact, None) or find_column(table, name):
         return column
     nearest = did_you_mean(name, (".".join(column) for column in table.columns))
     raise DataError(
-        f"{setting} is {name!r}, but {table.name} has no such column.{nearest} {_listing(table)}"
+        f"{setting} is {name!r}, but {table.name} has no such column.{nearest} {listing(table)}"
     )
 
 
-def _find(table: Table, name: str) -> Column | None:
+def find_column(table: Table, name: str) -> Column | None:
     columns = {".".join(column): column for column in reversed(table.columns)}
     alike = [written for written in reversed(columns) if fold(written) == fold(name)]
     if len(alike) > 1:
@@ -142,6 +142,6 @@ def _find(table: Table, name: str) -> Column | None:
     return columns[alike[0]] if alike else None
 
 
-def _listing(table: Table) -> str:
+def listing(table: Table) -> str:
     names = [repr(column[0][:40]) for column in table.columns if len(column) == 1]
     return f"Its columns are {', '.join(names[:30]) or 'none'}{', ...' if names[30:] else ''}."

@@ -6,7 +6,7 @@ import torch
 
 from rllib_llm.config.resolved import NARROWING_KEYS, has_vllm
 from rllib_llm.config.settings import DEFAULTS
-from rllib_llm.experiments.prepared import OURS
+from rllib_llm.experiments.prepared import OURS, algorithm_named
 from rllib_llm.experiments.spec import NamedExperiment
 from rllib_llm.user_code import is_reference
 
@@ -33,7 +33,8 @@ def is_for_another_machine(experiment: NamedExperiment, wants_gpus: bool) -> boo
 
 def as_on_gpus(experiment: NamedExperiment) -> NamedExperiment:
     """With each "auto" decided as on a machine that has GPUs and vLLM."""
-    config = DEFAULTS | experiment.spec.config
+    defaults = algorithm_named(experiment.spec.run, experiment.file.parent).get_default_config()
+    config = DEFAULTS | vars(defaults) | experiment.spec.config
     needs_torch = any(config[key] != DEFAULTS[key] for key in (*NARROWING_KEYS, "quantization"))
     there = {
         "num_gpus_per_learner": 1,

@@ -10,6 +10,7 @@ from rllib_llm.config.settings import SETTINGS
 from rllib_llm.envs.mcp_secrets import withheld_servers
 from rllib_llm.errors import ConfigError, did_you_mean
 from rllib_llm.experiments.spec import EXPERIMENT_KEYS, NamedExperiment, parse_spec
+from rllib_llm.experiments.stages import with_model_of_source
 from rllib_llm.experiments.yaml_text import parse_yaml
 from rllib_llm.rewards.judge_secrets import withheld
 
@@ -44,16 +45,14 @@ def load_experiments(name: str, overrides: Sequence[str] = ()) -> list[NamedExpe
             f"{name} is not an experiment file. It should hold a name, and indented under it "
             "run, stop and config. `rllib-llm convert` makes one from a file of TRL's or verl's."
         )
-    experiments = []
+    experiments: list[NamedExperiment] = []
     for title, body in content.items():
         body = copy.deepcopy(body)  # experiments may share parts through YAML aliases
         overridden = frozenset(_override(body, assignment) for assignment in overrides)
         try:
-            experiments.append(
-                NamedExperiment(
-                    str(title), file, parse_spec(withheld_servers(withheld(body))), overridden
-                )
-            )
+            spec = parse_spec(withheld_servers(withheld(body)))
+            experiment = NamedExperiment(str(title), file, spec, overridden, "mode" in body)
+            experiments.append(with_model_of_source(experiment, experiments))
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from error
     return experiments

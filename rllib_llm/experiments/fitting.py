@@ -38,7 +38,8 @@ def judge_footprint(
     if note:
         yield Finding("Note", note)
     yield from _learner(footprint)
-    yield from _vllm(footprint) if config.engine == "vllm" else _torch_sampler(footprint)
+    if not config.is_supervised:
+        yield from _vllm(footprint) if config.engine == "vllm" else _torch_sampler(footprint)
     yield from _host(footprint, runs_here)
     yield from _disk(footprint, experiment, output, runs_here)
     if footprint.scratch_bytes > (free := _free_bytes(scratch := tempfile.gettempdir())):
@@ -67,7 +68,8 @@ def _way_to_fit(footprint: Footprint) -> str:
     steps: list[remedies.Change] = []
     while not (current := _with(footprint, *steps)).fits_learner:
         if (step := _next_change(current)) is None:
-            return f"No setting of memory alone is enough. Try {remedies.LAST_RESORT}."
+            remedy = remedies.last_resort(footprint.config)
+            return f"No setting of memory alone is enough. Try {remedy}."
         steps.append(step)
     for step in steps[-2::-1]:
         others = [each for each in steps if each is not step]
@@ -143,7 +145,7 @@ def _disk(
         + ". The run has no known end, so one is counted" * (not footprint.iterations)
         + ".",
     ]
-    yield Finding("Disk", "\n".join(lines))
+    yield Finding("Disk", "\n".join(lines[:2] if footprint.config.is_supervised else lines))
     folder = footprint.config.rollout_dir or output
     if models > (free := _free_bytes(output)):
         remedy = "Give another, or lower checkpoint.keep_best or keep_latest."
@@ -158,7 +160,7 @@ def _disk(
 
 def _too_large(footprint: Footprint, text: str) -> Finding:
     """Conversations without a limit of their own may stay far below the model's context."""
-    if footprint.task.spec.limits.max_turns > 1 and not footprint.config.max_episode_tokens:
+    if footprint.task.limits.max_turns > 1 and not footprint.config.max_episode_tokens:
         return Finding("warning", f"{text} If conversations are shorter, set max_episode_tokens.")
     return Finding("problem", text)
 

@@ -23,7 +23,7 @@ from rllib_llm.experiments.spec import ExperimentSpec
 from rllib_llm.experiments.vllm_memory import VllmMemory, estimate_vllm
 from rllib_llm.modeling.loading import empty_model
 from rllib_llm.modeling.lora import add_lora
-from rllib_llm.task.task import Task
+from rllib_llm.task.base import BaseTask
 from rllib_llm.training.memory import FP32, MOMENT_BYTES, ModelSizes, Uses
 from rllib_llm.training.parallel import ParallelLayout
 
@@ -41,7 +41,7 @@ class Footprint:
     """What one trial needs if every reply is as long as it may be."""
 
     config: ResolvedConfig
-    task: Task
+    task: BaseTask
     machine: Machine
     lengths: Lengths
 
@@ -144,6 +144,8 @@ class Footprint:
     def rollout_bytes(self) -> float:
         """The files of one iteration, with its share of an evaluation's."""
         config, held_out = self.config, 0.0
+        if config.is_supervised:
+            return 0.0
         if config.evaluation_interval:
             rows = len(self.task.prompts.get("evaluation", ())) or math.inf
             prompts = min(rows, config.eval_num_prompts or math.inf)
@@ -196,19 +198,20 @@ class Footprint:
         moments = (MOMENT_BYTES[config.optimizer] - memory.moment_bytes) * sizes.trained
         offloaded = moments / self.layout.shard_size + self.learner.offloaded_models
         asleep = vllm.weights if vllm and config.shares_gpus else 0
-        is_stored = config.num_env_runners or config.num_learners
+        is_stored = (config.num_env_runners or config.num_learners) and not config.is_supervised
         sent = sizes.trained * (FP32 if config.model_spec.uses_lora else memory.item)
         sent *= bool(is_stored) and config.weight_transfer == "object_store"
         tokens = self._episodes * self.lengths.sequence * (1 + config.max_staleness)
         samples_on_cpu = not (config.num_gpus_per_env_runner if is_stored else self.gpu_bytes)
-        sampler = self.torch_sampler | {"the learner's state": 0} if samples_on_cpu else {}
+        has_sampler = samples_on_cpu and not config.is_supervised
+        sampler = self.torch_sampler | {"the learner's state": 0} if has_sampler else {}
         return {
             "learners": 0 if self.gpu_bytes else learners * self.learner.peak,
             "samplers": max(self._runners_per_node, 1) * _total(sampler),
             "offloaded": learners * offloaded,
             "vLLM's weights while it sleeps": learners * asleep,
             "weights for the runners": (2 + config.max_staleness) * sent,
-            "rollouts": HOST_BYTES_PER_TOKEN * tokens,
+            "rows" if config.is_supervised else "rollouts": HOST_BYTES_PER_TOKEN * tokens,
         }
 
 

@@ -20,6 +20,7 @@ from rllib_llm.experiments.machine import Machine
 from rllib_llm.experiments.prepared import Prepared, prepare
 from rllib_llm.experiments.preview import preview
 from rllib_llm.experiments.spec import NamedExperiment
+from rllib_llm.experiments.trained_tokens import describe_rows
 from rllib_llm.reporting.causes import unusual_rate
 from rllib_llm.rewards.grader import Submission
 from rllib_llm.rewards.snapshots import Snapshot
@@ -42,7 +43,12 @@ def inspect_experiment(
 ) -> Iterator[Finding]:
     runs_here = not is_for_another_machine(experiment, wants_gpus)
     prepared = prepare(experiment if runs_here else as_on_gpus(experiment))
+    if num_sampled_groups and prepared.is_ours and prepared.variants[0].is_supervised:
+        yield Finding("Note", "SFT samples nothing, so --sample has no replies to show for it.")
+        num_sampled_groups = 0
     task = preflight(prepared, runs_here)
+    if source := experiment.spec.start_from:
+        yield Finding("Model", f"It starts from {source!r}, whose initial model stands in here.")
     if not runs_here:
         yield Finding("Machine", "This one cannot run it. It is checked as for GPUs and vLLM.")
     if prepared.is_sweep:
@@ -52,14 +58,16 @@ def inspect_experiment(
         return
     config: ResolvedConfig = prepared.variants[0].resolved
     yield from (Finding("warning", note) for note in task.notes)
-    yield from _prompts(task)
+    yield from _prompts(task) if isinstance(task, Task) else describe_rows(task)
     if not config.can_evaluate:
         yield Finding("warning", "There is no eval_dataset, so nothing shows what generalises.")
-    yield Finding("Batch", str(config.batch_sizes))
+    rows = f"{config.global_train_batch_size} rows a step"
+    yield Finding("Batch", rows if config.is_supervised else str(config.batch_sizes))
     if remark := unusual_rate(vars(config)):
         yield Finding("warning", remark)
-    yield from _players(task)
-    yield from _rewards(task, config)
+    if isinstance(task, Task):
+        yield from _players(task)
+        yield from _rewards(task, config)
     yield from _resources(prepared, runs_here)
     footprint = Footprint(config, task, machine, longest_expected(task))
     yield from judge_footprint(footprint, experiment.spec, output, runs_here)
@@ -67,7 +75,7 @@ def inspect_experiment(
     if needed > host_bytes() and not torch.cuda.is_available():
         size = f"{needed / GIB:.0f} GiB"
         yield Finding("problem", f"--sample needs {size} for the weights. Run it where you train.")
-    elif num_sampled_groups:
+    elif num_sampled_groups and isinstance(task, Task):
         yield from preview(prepared.variants[0], task, num_sampled_groups)
 
 

@@ -28,6 +28,8 @@ from rllib_llm.modeling.nf4_loading import check_packable
 from rllib_llm.reporting.progress import read_progress
 from rllib_llm.reporting.reporter import RetryReporter
 from rllib_llm.storage import Folder
+from rllib_llm.task.choice import task_of
+from rllib_llm.task.supervised import SupervisedTask
 from rllib_llm.task.task import Task
 
 ONLY_TRIAL = "trial_00000"
@@ -40,7 +42,7 @@ _PHASES: dict[str, Phase] = {
 }
 
 
-def preflight(prepared: Prepared, runs_here: bool = True) -> Task | None:
+def preflight(prepared: Prepared, runs_here: bool = True) -> Task | SupervisedTask | None:
     """Raises what a trial would, before Ray starts or any weights load."""
     for make in (tuning.make_scheduler, tuning.make_searcher, tuning.make_loggers):
         make(prepared)
@@ -48,7 +50,7 @@ def preflight(prepared: Prepared, runs_here: bool = True) -> Task | None:
         check_engine_is_installed(config.resolved)
     if not prepared.is_ours:
         return None
-    task = Task(resolved := prepared.variants[0].resolved)
+    task = task_of(resolved := prepared.variants[0].resolved)
     if resolved.quantization:
         check_packable(task.source.model_id, empty_model(task.source.config))
     return task
@@ -153,7 +155,7 @@ def _explaining_a_kill_for_memory(prepared: Prepared, folder: Folder) -> Iterato
         left = (read_progress(folder.path_of(name)) for name in folder.names())
         phase: Phase = next((_PHASES[progress.phase] for progress in left if progress), "running")
         config = prepared.variants[0].resolved
-        raise explained(error, phase, config, Task(config)) or error from error
+        raise explained(error, phase, config, task_of(config)) or error from error
 
 
 def _restores_itself(prepared: Prepared) -> bool:

@@ -10,6 +10,7 @@ from ray.tune.experiment import Trial
 from rllib_llm.errors import UserError
 from rllib_llm.experiments import tuning
 from rllib_llm.experiments.criteria import Criterion
+from rllib_llm.experiments.exports import Exports
 from rllib_llm.experiments.interruption import Interruption
 from rllib_llm.experiments.launch import launch, preflight
 from rllib_llm.experiments.prepared import Prepared
@@ -26,13 +27,16 @@ def run_learning_test(
     output: str,
     retries: int,
     interruption: Interruption,
+    exports: Exports,
 ) -> Verdict:
     start, experiment = time.monotonic(), prepared.experiment
     for number in range(1, retries + 2):
         checks, error = [], None
         try:
+            prepared = exports.given_its_model(prepared)
             preflight(prepared)
             trials = launch(prepared, output, resume=False, interruption=interruption)
+            exports.add(prepared, trials)
             if failed := [trial for trial in trials if trial.status == Trial.ERROR]:
                 error = str(failed[0].get_error() or "A trial failed.").strip()
             else:

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ray.tune.search.sample import Domain
 from ray.tune.search.variant_generator import generate_variants
 
 import rllib_llm
-from rllib_llm.algorithms.algorithm import TextAlgorithm
+from rllib_llm.algorithms.base import BaseAlgorithm
 from rllib_llm.algorithms.portable_values import InMemory, portable, shielded
 from rllib_llm.algorithms.shipping import code_for
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
@@ -23,7 +23,7 @@ from rllib_llm.experiments.spaces import with_spaces
 from rllib_llm.experiments.spec import NamedExperiment
 from rllib_llm.user_code import is_reference, load_object, loaded_files
 
-OURS = ("GRPO", "DAPO", "TextPPO")
+OURS = ("GRPO", "DAPO", "TextPPO", "SFT")
 MAX_VARIANTS_CHECKED = 200
 
 
@@ -39,7 +39,7 @@ class Prepared:
 
     @property
     def is_ours(self) -> bool:
-        return issubclass(self.algorithm, TextAlgorithm)
+        return issubclass(self.algorithm, BaseAlgorithm)
 
     @property
     def is_sweep(self) -> bool:
@@ -48,8 +48,11 @@ class Prepared:
 
 def prepare(experiment: NamedExperiment) -> Prepared:
     spec, base = experiment.spec, experiment.file.parent
-    algorithm = _algorithm(spec.run, base)
-    is_ours = issubclass(algorithm, TextAlgorithm)
+    algorithm = algorithm_named(spec.run, base)
+    is_ours = issubclass(algorithm, BaseAlgorithm)
+    is_supervised = is_ours and algorithm.get_default_config().is_supervised
+    if is_supervised and not (spec.stop or spec.time_budget_s):
+        spec = replace(spec, stop={"epochs": 1})
     space = {}
     for key, value in {**({"env": spec.env} if spec.env else {}), **spec.config}.items():
         space[key] = with_spaces(key, value)
@@ -70,7 +73,21 @@ def prepare(experiment: NamedExperiment) -> Prepared:
     if _has_distribution(space):  # One bad draw would end the sweep half way.
         for _ in range(MAX_VARIANTS_CHECKED // len(variants)):
             draw()
-    return Prepared(experiment, algorithm, space, variants)
+    prepared = Prepared(replace(experiment, spec=spec), algorithm, space, variants)
+    return _ranked_by_loss(prepared) if is_supervised else prepared
+
+
+def _ranked_by_loss(prepared: Prepared) -> Prepared:
+    """SFT has no score, so by default the lowest held-out loss is best, or else the lowest loss."""
+    experiment, spec = prepared.experiment, prepared.experiment.spec
+    if spec.show_replies:
+        raise ConfigError("SFT samples no replies to show. Remove show_replies.")
+    evaluates = all(config.resolved.evaluation_interval for config in prepared.variants)
+    metric = spec.metric or ("evaluation/loss" if evaluates else None)
+    metric = metric or ("actor/loss" if prepared.is_sweep else None)
+    mode = "min" if not experiment.has_mode and (metric or "").endswith("loss") else spec.mode
+    spec = replace(spec, metric=metric, mode=mode)
+    return replace(prepared, experiment=replace(experiment, spec=spec))
 
 
 def _has_distribution(value: Any) -> bool:
@@ -79,7 +96,7 @@ def _has_distribution(value: Any) -> bool:
     return isinstance(value, Domain)
 
 
-def _algorithm(name: str, base: Path) -> Any:
+def algorithm_named(name: str, base: Path) -> Any:
     if name in OURS:
         return getattr(rllib_llm, name)
     if is_reference(name):

@@ -16,6 +16,7 @@ from rllib_llm.checkpoint.renaming import named_for
 from rllib_llm.checkpoint.state import saved_config
 from rllib_llm.config.combinations import check_engine_is_installed
 from rllib_llm.config.settings import SETTINGS
+from rllib_llm.config.supervised import SELECTION_KEYS
 from rllib_llm.errors import ConfigError
 from rllib_llm.experiments.files import load_experiments, parse_assignment
 from rllib_llm.experiments.folders import RECORD
@@ -33,6 +34,7 @@ _KEPT = [
     if field.metadata["group"] in ("policy", "task", "generation", "evaluation")
     and key not in ("engine", "engine_kwargs", "teacher_model_id", "model_revision")
 ]
+_KEYS_OF_ROWS = ("dataset", "eval_dataset", "prompt_key", "answer_key", *SELECTION_KEYS)
 _MODEL_KEYS = ("model_id", "lora_rank", "lora_alpha", "lora_target_modules", "lora_adapter")
 
 
@@ -42,17 +44,27 @@ def score_model(
     """The metrics, and what a person should know about them."""
     checkpoint = _checkpoint_of(model)
     values = saved_config(checkpoint) if checkpoint else {}
+    given = dict(map(parse_assignment, assignments))
+    is_supervised = bool(checkpoint and checkpoint.manifest.get("is_supervised"))
+    if is_supervised:  # Its rows hold replies, and it has no reward.
+        values = {key: value for key, value in values.items() if key not in _KEYS_OF_ROWS}
+        if not task_file and not given.keys() & {"dataset", "eval_dataset", "env"}:
+            raise ConfigError(
+                "An SFT run has no task to be scored on; its results have evaluation/loss. "
+                "Give --dataset and --reward, or --task."
+            )
     if task_file:
         prepared = prepare(load_experiments(task_file)[0])
         if not prepared.is_ours:
             raise ConfigError(f"{task_file} is not a task for a language model.")
+        if prepared.variants[0].is_supervised:
+            raise ConfigError(f"{task_file} is for SFT, which has no reward to score a model by.")
         values = prepared.variants[0].to_dict()
     values = {key: values[key] for key in [*_KEPT, "seed"] if key in values}
     defaults = {key: SETTINGS[key].default for key in _MODEL_KEYS} | {"model_id": model}
     own = checkpoint.manifest["model"] if checkpoint else defaults
     values |= {key: own[key] for key in _MODEL_KEYS}
-    given = dict(map(parse_assignment, assignments))
-    if checkpoint and not task_file:
+    if checkpoint and not task_file and not is_supervised:
         _check_task_is_whole(checkpoint, given)
     config = _evaluation_config(values, given)
     check_engine_is_installed(config.resolved)

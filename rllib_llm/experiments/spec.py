@@ -49,6 +49,7 @@ class ExperimentSpec:
     checkpoint: dict[str, Any] = field(default_factory=dict)
     max_retries: int = _bounded(3, at_least=0)
     show_replies: int = _bounded(0, at_least=0)
+    start_from: str | None = None
 
     @property
     def checkpointing(self) -> CheckpointSpec:
@@ -67,6 +68,8 @@ class NamedExperiment:
     spec: ExperimentSpec
     overridden: frozenset[str] = frozenset()
     """The config keys from the command line, whose paths are relative to the working directory."""
+    has_mode: bool = True
+    """Whether it says so itself if its metric is to be high or low."""
 
     @property
     def folder_name(self) -> str:

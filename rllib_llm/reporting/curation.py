@@ -54,7 +54,7 @@ class Line:
         return [
             column
             for position, column in enumerate(self.metrics)
-            if position == 0 or column.label == "eval" or column in self.pinned
+            if position == 0 or column.label in ("eval", "eval loss") or column in self.pinned
         ]
 
 

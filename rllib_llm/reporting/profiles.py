@@ -85,6 +85,37 @@ LANGUAGE_MODEL = Profile(
     ],
 )
 
+SUPERVISED = Profile(
+    line=[
+        Column("loss", "actor/loss"),
+        Column("eval loss", "evaluation/loss", optional=True),
+        Column("grad norm", "actor/grad_norm"),
+        Column("lr", "actor/lr"),
+    ],
+    totals=[
+        Column("epochs", "epochs", optional=True),
+        Column("rows", "num_prompts_lifetime", "count", optional=True),
+        Column("tokens", "num_tokens_lifetime", "count", optional=True),
+    ],
+    details={
+        "eval": [
+            Column("before training", "evaluation/initial_loss"),
+            Column("at iteration", "evaluation/iteration", "integer"),
+            Column("rows", "evaluation/num_rows", "count"),
+            Column("{}", "evaluation/source/*/loss"),
+        ],
+        "rows": [
+            Column("trained tokens", "response_length/mean"),
+            Column("most", "response_length/max", "count"),
+            Column("prompt length", "prompt_length/mean"),
+            Column("dropped", "rollout/dropped_prompts", "count"),
+        ],
+        "time": [c for c in LANGUAGE_MODEL.details["time"] if c.label != "generate"],
+        "machine": LANGUAGE_MODEL.details["machine"],
+    },
+    hidden=LANGUAGE_MODEL.hidden,
+)
+
 NEW_STACK = Profile(
     line=[
         Column("reward", "env_runners/episode_return_mean"),
@@ -236,6 +267,8 @@ def profile_for(values: Mapping[str, Any]) -> Profile:
     """The profile that suits a flat result. For an unknown Trainable, one is made up."""
     if "critic/score/mean" in values or "actor/pg_loss" in values:
         return LANGUAGE_MODEL
+    if "actor/loss" in values and "num_prompts_lifetime" in values:
+        return SUPERVISED
     if any(key.startswith(("info/learner/", "counters/", "sampler_results/")) for key in values):
         return OLD_STACK
     if OLD_STACK.line[0].key_in(values):

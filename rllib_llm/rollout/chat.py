@@ -69,12 +69,16 @@ class ChatFormat:
             return list(messages)
         return [{"role": "system", "content": self._system_prompt}, *messages]
 
+    def holds_a_turn(self, text: str) -> bool:
+        """Whether it has a user's turn between this template's markers."""
+        return self._users_turn.search(text) is not None
+
     def is_raw(self, opening: Opening) -> bool:
         """Whether the prompt skips the template. Raises DataError if it should and cannot."""
         last = opening.messages[-1]
         if not opening.is_string or self.prompt_format == "chat":
             return False
-        if self.prompt_format == "auto" and not self._users_turn.search(last["content"]):
+        if self.prompt_format == "auto" and not self.holds_a_turn(last["content"]):
             return False
         needs_template = {
             "system_prompt": self._system_prompt is not None,
@@ -186,12 +190,12 @@ class ChatFormat:
             written = self.decode(self._without_eos(sampled))
         if not new.startswith(written):
             return None
-        added = self._encode_continuation(new[len(written) :])
+        added = self.encode_continuation(new[len(written) :])
         if sampled[-1] in self.end_ids and added[:1].tolist() == sampled[-1:]:
             added = added[1:]
         return Context(text, np.concatenate([context.token_ids, sampled, added]))
 
-    def _encode_continuation(self, text: str) -> Ids:
+    def encode_continuation(self, text: str) -> Ids:
         """Without the space that SentencePiece puts before the start of a text."""
         digit = self._tokenize("0").tolist()
         # A lead takes that space, but is of no use if it merges with the text into one token.

@@ -30,7 +30,7 @@ NO_TOOL_ROLE = (
 )
 _UNREADABLE = "The tool call cannot be read. Write it in the format that you were given."
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
-_REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
+REASONING_FIELDS = ("thinking", "reasoning_content", "reasoning")
 
 
 class ReplyFormat:
@@ -46,10 +46,10 @@ class ReplyFormat:
         self._render = render
         added = tokenizer.get_added_vocab()
         eos_tokens = [token for token, token_id in added.items() if token_id in source.eos_ids]
-        self._probe = probe = TemplateProbe(render, added, eos_tokens)
+        self.probe = probe = TemplateProbe(render, added, eos_tokens)
         self.end_ids = source.eos_ids | {added[token] for token in probe.end_tokens}
-        self._reasoning_tags = list(dict.fromkeys([*REASONING_TAGS, *probe.reasoning_tags]))
-        openers = "|".join(re.escape(start) for start, _ in self._reasoning_tags)
+        self.reasoning_tags = list(dict.fromkeys([*REASONING_TAGS, *probe.reasoning_tags]))
+        openers = "|".join(re.escape(start) for start, _ in self.reasoning_tags)
         self._open_reasoning = re.compile(rf"(?:{openers})\s*\Z")
 
         self._template: ResponseTemplate | None = None
@@ -84,7 +84,7 @@ class ReplyFormat:
 
     def as_message(self, text: str, reply: Reply, results: list[Message]) -> Message:
         """The reply as the template takes it. What it has no place for stays in the content."""
-        probe = self._probe
+        probe = self.probe
         as_written = {"role": "assistant", "content": text}
         if self._is_off or (reply.tool_calls and not probe.written_call):
             return as_written
@@ -107,18 +107,18 @@ class ReplyFormat:
 
         None if the template has dropped the reply's reasoning, or if its end is not certain.
         """
-        end = self._probe.end_of_call
+        end = self.probe.end_of_call
         if not reply.tool_calls or end is None or end in repr(reply):
             return None
         written, found, _ = added.partition(end)
-        has_reasoning = reply.reasoning in written or not self._probe.reasoning_key
+        has_reasoning = reply.reasoning in written or not self.probe.reasoning_key
         return written if found and has_reasoning else None
 
     def check_tools(self) -> None:
         """Puts a call and its result through the template and back, and refuses to lose either."""
         if self._has_checked_tools:
             return
-        text = self._probe.written_call
+        text = self.probe.written_call
         if text and not self._is_off and not self._reads_calls():
             raise ConfigError(
                 f"This model's chat template writes a tool call as {text.strip()!r}, which cannot "
@@ -166,14 +166,14 @@ class ReplyFormat:
 
     def _choose_template(self, added_tokens: str) -> None:
         """Takes the first that reads back what the chat template writes."""
-        probe, own = self._probe, getattr(self._tokenizer, "response_template", None)
+        probe, own = self.probe, getattr(self._tokenizer, "response_template", None)
         # Where the template writes no calls, the model's tokens tell which form it has learnt.
         evidence = probe.written_answer + (probe.written_call or probe.prompt + added_tokens)
-        has_other_tags = len(self._reasoning_tags) > len(REASONING_TAGS)
+        has_other_tags = len(self.reasoning_tags) > len(REASONING_TAGS)
         options = [own] if own else []
         options += [
             template
-            for template in candidates(evidence, self._reasoning_tags)
+            for template in candidates(evidence, self.reasoning_tags)
             if "tool_calls" in template["fields"] or has_other_tags
         ]
         for needs_calls in (bool(probe.written_call), False):
@@ -183,11 +183,11 @@ class ReplyFormat:
                     return
 
     def _reads_answers(self) -> bool:
-        if self._template is None or not self._probe.written_answer:
+        if self._template is None or not self.probe.written_answer:
             return True
-        text = self._probe.written_answer
+        text = self.probe.written_answer
         try:
-            reply = self._parse(self._template, self._probe.prompt, TOOLS, text, True)
+            reply = self._parse(self._template, self.probe.prompt, TOOLS, text, True)
         except _PARSE_ERRORS:
             return False
         return reply is not None and ANSWER in reply.content
@@ -196,11 +196,11 @@ class ReplyFormat:
         def spelled(call: ToolCall) -> tuple[str, dict[str, str]]:
             return call.name, {key: str(value) for key, value in call.arguments.items()}
 
-        calls = self._read_probe(self._probe.written_call).tool_calls
+        calls = self._read_probe(self.probe.written_call).tool_calls
         return list(map(spelled, calls)) == [spelled(CALL)]
 
     def _read_probe(self, text: str) -> Reply:
-        return self.read(self._probe.prompt, TOOLS, text, True)
+        return self.read(self.probe.prompt, TOOLS, text, True)
 
     def _prefix(self, template: ResponseTemplate, prompt: str) -> str:
         """The prompt, unless some of it would count as the reply's own content or calls."""
@@ -222,7 +222,7 @@ class ReplyFormat:
         parsed: dict[str, Any] = self._tokenizer.parse_response(
             text, template, prefix=prefix, tools=tools
         )
-        reasoning = next((str(parsed[k]) for k in _REASONING_FIELDS if parsed.get(k)), "")
+        reasoning = next((str(parsed[k]) for k in REASONING_FIELDS if parsed.get(k)), "")
         calls = read_parsed_calls(parsed.get("tool_calls") or [])
         # A prompt may have taught the model other tags than those of its template.
         rest = read_without_template(str(parsed.get("content") or ""), with_calls and not calls)

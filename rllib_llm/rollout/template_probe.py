@@ -61,7 +61,7 @@ class TemplateProbe:
         self.end_tokens = set(eos_tokens)
         """Those at which a reply ends."""
         answered = self._reply(_ANSWERED)
-        self._add_end_of_answer(answered, reasoned)
+        self.end_of_answer = self._add_end_of_answer(answered, reasoned)
         self.end_of_call = self._add_end_of_call(called)
         """The end token that stands between a call and its result, if there is one."""
         self.written_answer = self._up_to_end(answered, ANSWER)
@@ -76,6 +76,14 @@ class TemplateProbe:
         """The message with these ids and calls, in the form that the template takes."""
         shown = content if content and self._shows_content_before_calls else self._no_content
         return _calling(shown, calls, self._arguments_as_text)
+
+    def taking(self, message: Message) -> Message:
+        """A dataset's message with calls, in the form that the template takes."""
+        calls = [
+            (call.get("id", f"call{number:05d}"), ToolCall(**call["function"]))
+            for number, call in enumerate(message["tool_calls"], 1)
+        ]
+        return message | self.calling(message.get("content") or "", calls)
 
     def _find_form_of_calls(self) -> tuple[bool, str | None, str]:
         for as_text, no_content in ((False, ""), (True, ""), (False, None), (True, None)):
@@ -99,18 +107,19 @@ class TemplateProbe:
         written = self._reply({**self._calls(1), **reasoning, "content": ANSWER})
         return CALL.arguments["place"] in written.partition(ANSWER)[2]
 
-    def _add_end_of_answer(self, answered: str, reasoned: str) -> None:
+    def _add_end_of_answer(self, answered: str, reasoned: str) -> str | None:
         last = answered.partition(ANSWER)[2]
         continued = self._rendered([ASKED, _ANSWERED, ASKED], None, False)
         earlier = continued.partition(ANSWER)[2].partition(QUESTION)[0]
         # A template may close the last turn in its own way, or leave that to the next role's tag.
-        ending = (_shared_start(last, earlier).strip() or last.strip() or earlier).split()
+        ending = (shared_start(last, earlier).strip() or last.strip() or earlier).split()
         tokens = self._added_token.findall(ending[0]) if ending else []
         inside_reply = self._added_token.findall(
             reasoned.partition(REASONING)[2].rpartition(ANSWER)[0]
         )
         if tokens and self.end_tokens.isdisjoint(tokens) and tokens[0] not in inside_reply:
             self.end_tokens.add(tokens[0])
+        return next((token for token in tokens if token in self.end_tokens), None)
 
     def _add_end_of_call(self, called: str) -> str | None:
         place = CALL.arguments["place"]
@@ -120,7 +129,7 @@ class TemplateProbe:
         if self.end_tokens.isdisjoint(tokens):
             # The end is the last token of the call's message or the first of the result's, but
             # not one that a reply with two calls has to pass.
-            own = len(self._added_token.findall(_shared_start(called.partition(place)[2], between)))
+            own = len(self._added_token.findall(shared_start(called.partition(place)[2], between)))
             _, *after_each = self._reply(self._calls(2)).split(place)
             passed = after_each[0] if len(after_each) == 2 else ""
             ends = [token for token in tokens[max(own - 1, 0) : own + 1] if token not in passed]
@@ -133,7 +142,7 @@ class TemplateProbe:
     def _reply(self, message: Message) -> str:
         """The text that `message` adds to the generation prompt."""
         text = self._rendered([ASKED, message], TOOLS, True).partition(QUESTION)[2]
-        return text.removeprefix(_shared_start(text, self.prompt.partition(QUESTION)[2]))
+        return text.removeprefix(shared_start(text, self.prompt.partition(QUESTION)[2]))
 
     def _up_to_end(self, text: str, landmark: str) -> str:
         before, found, after = text.partition(landmark)
@@ -175,7 +184,7 @@ def _calling(content: str | None, calls: list[tuple[Any, ToolCall]], as_text: bo
     return {"role": "assistant", "content": content, "tool_calls": written}
 
 
-def _shared_start(first: str, second: str) -> str:
+def shared_start(first: str, second: str) -> str:
     """It does not end inside a tag, as that of `<think>` and `</think>` would."""
     same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
     return _PART_OF_A_TAG.sub("", "".join(character for character, _ in same))

@@ -6,79 +6,45 @@ from collections.abc import Sequence
 from typing import Any
 
 from rllib_llm.config.resolved import ResolvedConfig
-from rllib_llm.data.order import PromptOrder
-from rllib_llm.data.pictures import PictureReader
-from rllib_llm.data.prompts import load_prompts
 from rllib_llm.envs.factory import makes_tool_env
 from rllib_llm.envs.session import EnvSession, Opening
 from rllib_llm.errors import ConfigError, DataError, ModelError, UserError, excerpt
 from rllib_llm.modeling.sequence_parallel import check_split
 from rllib_llm.modeling.source import inspect_model
 from rllib_llm.rewards.trainer_state import TrainerState
-from rllib_llm.rollout.chat import ChatFormat
 from rllib_llm.rollout.prompt_lengths import PromptLengths
 from rllib_llm.rollout.rollouts import GroupRequest
 from rllib_llm.rollout.rules import Limits
 from rllib_llm.seeds import derive_seed
+from rllib_llm.task.base import BaseTask
 from rllib_llm.task.part_rewards import rewards_of
-from rllib_llm.task.picture_checks import prepare_pictures
 from rllib_llm.task.players import players_of
 from rllib_llm.task.spec import TaskSpec
 from rllib_llm.training.evaluation import evaluation_metrics
 from rllib_llm.training.metrics import Metrics
 from rllib_llm.trajectory import Group, Row
 
-DEFAULT_CONTEXT = 32_768
 
-
-class Task:
+class Task(BaseTask):
     """What the model is to learn: the prompts, the env that plays them and the rewards."""
 
     def __init__(self, config: ResolvedConfig):
-        self._config = config
-        self.notes: list[str] = []
-        """What a person should know before training starts."""
-        model_id = config.model_spec.model_id
-        datasets = {"train": config.dataset, "evaluation": config.eval_dataset}
-        self.prompts = {
-            split: load_prompts(
-                dataset,
-                prompt_key=config.prompt_key,
-                answer_key=config.answer_key,
-                image_key=config.image_key,
-                prompt_required=config.env is None and config.agent is None,
-            )
-            for split, dataset in datasets.items()
-            if dataset is not None
-        }
-        self.notes += dict.fromkeys(note for rows in self.prompts.values() for note in rows.notes)
+        super().__init__(config, prompt_required=config.env is None and config.agent is None)
         self.players = players_of(config, self.prompts)
         reward_sets, reward_set_of_part = rewards_of(config, self.prompts, self.players)
         is_one_turn = all(player.is_one_turn for player in self.players.values())
-        self.source = inspect_model(model_id, config.model_spec.lora_adapter)
-        check_split(self.source.config, config.sequence_parallel_size, config.num_learners)
+        self._open_model()
         if config.teacher_model_id:
             self._check_teacher(config.teacher_model_id)
-        chat_options: dict[str, Any] = {
-            "system_prompt": config.system_prompt,
-            "chat_template": config.chat_template,
-            "chat_template_kwargs": config.chat_template_kwargs,
-            "stop_strings": config.stop_strings or (),
-            "image_processor_kwargs": config.image_processor_kwargs,
-            "response_template": config.response_template,
-            "prompt_format": config.prompt_format,
-        }
-        self.chat = ChatFormat(self.source, **chat_options)
-        self._picture_reader = PictureReader(config.max_image_pixels, config.fetch_image_urls)
-        for prompts in self.prompts.values():
-            self.notes += prepare_pictures(prompts, self.source, self._picture_reader, config)
+        self._prepare_pictures()
+        self.limits = self._limits(is_one_turn)
         if any(makes_tool_env(player.make_env) for player in self.players.values()):
             self.chat.replies.check_tools()
         self.spec = TaskSpec(
-            model_id,
-            chat_options,
+            config.model_spec.model_id,
+            self._chat_options,
             self.players,
-            self._limits(is_one_turn),
+            self.limits,
             reward_sets,
             reward_set_of_part,
             adapter=config.model_spec.lora_adapter,
@@ -105,22 +71,9 @@ class Task:
                 "strip_special_tokens": config.strip_special_tokens,
             },
         )
-        self.order = None
-        if "train" in self.prompts:
-            self.order = PromptOrder(self.prompts["train"], config.seed, config.shuffle_dataset)
         self.lengths: dict[str, PromptLengths] = {}
         for split in self.prompts:
             self._check_lengths(split)
-
-    @property
-    def fingerprint(self) -> str | None:
-        """A hash of the training rows, with which a resume notices that they have changed."""
-        return self.prompts["train"].fingerprint if "train" in self.prompts else None
-
-    @property
-    def total_steps(self) -> int | None:
-        """The optimiser steps that the run is planned to take, if anything says so."""
-        return self._config.planned_steps(len(self.prompts["train"]) if self.order else None)
 
     def trainer_state(self, counters: Any = None) -> TrainerState:
         """For reward functions, from the run's `Counters`, or else at its start."""
@@ -152,6 +105,12 @@ class Task:
             return _seed_row(position)
         row = self.prompts["train"][self.order.index_at(position)]
         return row if self._fits("train", row) else None
+
+    def longest(self, candidates: int) -> tuple[int, int] | None:
+        if self.limits.max_turns > 1 or "train" not in self.lengths:
+            return None
+        prompt = min(self.lengths["train"].longest(candidates), self.limits.max_prompt_tokens)
+        return prompt, prompt + self.limits.max_response_tokens
 
     def held_out_prompts(self) -> list[GroupRequest]:
         config = self._config
@@ -199,12 +158,7 @@ class Task:
         return False
 
     def _limits(self, one_turn: bool) -> Limits:
-        config, context = self._config, self.source.context_length
-        episode = config.max_episode_tokens or context or DEFAULT_CONTEXT
-        if context and episode > context:
-            raise ConfigError(
-                f"max_episode_tokens is {episode}, above the model's context ({context}). Lower it."
-            )
+        config, episode = self._config, self._episode_limit()
         prompt = config.max_prompt_tokens or max(episode - config.max_response_tokens, episode // 2)
         return Limits(
             min(prompt, episode - 1),

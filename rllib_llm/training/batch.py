@@ -58,6 +58,15 @@ class TrainBatch:
         self.kl = torch.empty(0)
         """Per token, where it is part of the reward."""
 
+    @classmethod
+    def to_imitate(cls, groups: Sequence[Group]) -> "TrainBatch":
+        """For episodes that were given. Every token of theirs has an advantage of 1."""
+        turns = sum(len(episode.turn_lengths) for group in groups for episode in group.episodes)
+        batch = cls(groups, env_steps=turns)
+        for sample in batch.samples:
+            sample.per_token["advantages"] = np.ones(sample.sequence.num_sampled, np.float32)
+        return batch
+
     def compute_advantages(
         self,
         estimator: Estimator,

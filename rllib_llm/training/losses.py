@@ -64,6 +64,11 @@ def cispo(tokens: LossInputs) -> LossOutputs:
     return LossOutputs(-weight * tokens.advantages * tokens.logprobs, weight != ratio)
 
 
+def cross_entropy(tokens: LossInputs) -> Tensor:
+    """SFT's loss."""
+    return -tokens.logprobs
+
+
 def _clip(tokens: LossInputs, ratio: Tensor) -> LossOutputs:
     free = -tokens.advantages * ratio
     bounded = -tokens.advantages * ratio.clamp(1 - tokens.clip_low, 1 + tokens.clip_high)

@@ -11,7 +11,7 @@ from rllib_llm.experiments import tuning
 from rllib_llm.experiments.criteria import criteria_of
 from rllib_llm.experiments.files import load_experiments
 from rllib_llm.experiments.prepared import prepare
-from rllib_llm.task.task import Task
+from rllib_llm.task.choice import task_of
 from tests.algorithms.helpers import train
 from tests.families import family_folder
 from tests.rewards.helpers import need_sandbox
@@ -22,11 +22,15 @@ FILES = sorted([*ROOT.glob("tune_configs/*.yaml"), *ROOT.glob("release_tests/*/*
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_a_file_is_valid(file, tiny_model, tmp_path_factory):
-    [experiment] = load_experiments(str(file))
+    for experiment in load_experiments(str(file)):
+        check_experiment(experiment, tiny_model, tmp_path_factory)
+
+
+def check_experiment(experiment, tiny_model, tmp_path_factory):
     prepared = prepare(experiment)
     assert experiment.spec.stop
     assert bool(tuning.make_scheduler(prepared)) == bool(experiment.spec.scheduler)
-    if "release_tests" in file.parts:
+    if "release_tests" in experiment.file.parts:
         assert criteria_of(experiment)
     if prepared.is_ours:  # what would be downloaded is replaced, and the rest is opened
         config = prepared.variants[0].copy(copy_frozen=False).policy(tiny_model)
@@ -37,7 +41,7 @@ def test_a_file_is_valid(file, tiny_model, tmp_path_factory):
         if ".py:" not in config.dataset:
             rows = [{"question": "1 + 1?", "answer": "#### 2"}]
             config.task(dataset=rows, eval_dataset=rows)
-        assert Task(config.resolved).training_row(0)
+        assert task_of(config.resolved).training_row(0)
 
 
 def test_a_scaled_down_copy_of_the_dapo_recipe_trains(ray_cluster, tiny_model):
