@@ -13,6 +13,16 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import GENERATIONS, LEARNING_RATE, MODEL, WORKLOADS, never_ties, sizes_of
 
+PLAIN_FP32 = {
+    "lr_scheduler_type": "constant",
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "use_cpu": True,
+    "report_to": "none",
+    "save_strategy": "no",
+    "disable_tqdm": True,
+}
+
 
 def trl_config(prompts: int, micro_batch: int, **settings: Any) -> GRPOConfig:
     """Our default objective, in fp32, without what TRL does by default to save memory."""
@@ -23,14 +33,8 @@ def trl_config(prompts: int, micro_batch: int, **settings: Any) -> GRPOConfig:
         per_device_train_batch_size=min(micro_batch, episodes),
         gradient_accumulation_steps=episodes // min(micro_batch, episodes),
         num_generations=GENERATIONS,
-        lr_scheduler_type="constant",
-        bf16=False,
-        gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        report_to="none",
-        save_strategy="no",
-        disable_tqdm=True,
+        **PLAIN_FP32,
         **settings,
     )
 
