@@ -12,7 +12,7 @@ from rllib_llm.reporting.curation import Line, select_line
 from rllib_llm.reporting.formats import format_setting
 from rllib_llm.reporting.hints import HintWatcher
 from rllib_llm.reporting.profile import Profile
-from rllib_llm.reporting.profiles import profile_for
+from rllib_llm.reporting.profiles import SUPERVISED, profile_for
 from rllib_llm.reporting.stopping import progress_towards
 from rllib_llm.reporting.text import plain
 from rllib_llm.reporting.values import Values, is_number, values_of
@@ -118,6 +118,8 @@ class Experiment:
         if metric is None:
             scores = {c.label: c.key_in(self.seen) for c in self.line.metrics}
             metric, mode = scores.get("eval") or scores.get("reward"), mode or "max"
+            if self.profile is SUPERVISED:
+                metric, mode = scores.get("eval loss") or scores["loss"], self.mode or "min"
         if metric is None or mode is None:
             return None
         sound = (record for record in self.records.values() if record.status != "failed")

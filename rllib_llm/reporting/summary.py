@@ -12,7 +12,10 @@ from rllib_llm.reporting.formats import counted, format_setting, format_value
 from rllib_llm.reporting.text import plain
 from rllib_llm.reporting.tune_internals import experiment_folder_of, folder_of
 
-_BEFORE_TRAINING = {"evaluation/score/mean": "evaluation/initial_score/mean"}
+_BEFORE_TRAINING = {
+    "evaluation/score/mean": "evaluation/initial_score/mean",
+    "evaluation/loss": "evaluation/initial_loss",
+}
 _LABEL_WIDTH = 9
 
 

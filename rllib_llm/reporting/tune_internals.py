@@ -101,7 +101,7 @@ def experiment_folder_of(trial: Trial) -> Folder:
 
 def register_algorithms() -> None:
     """Makes their names known to Tune. The slow import waits until one is used."""
-    for name in ("GRPO", "DAPO", "TextPPO"):
+    for name in ("GRPO", "DAPO", "TextPPO", "SFT"):
         if not _global_registry.contains(TRAINABLE_CLASS, name):
             _global_registry.register(TRAINABLE_CLASS, name, _ImportedWhenUnpickled(name))
 
