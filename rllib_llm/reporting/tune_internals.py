@@ -99,6 +99,11 @@ def experiment_folder_of(trial: Trial) -> Folder:
     return Folder(trial.storage.storage_filesystem, trial.storage.experiment_fs_path)
 
 
+def event_writer_of(logger: tune.Callback, trial: Trial) -> Any:
+    """That of Tune's TensorBoard logger. A live TensorBoard follows only one file per folder."""
+    return logger._trial_writer[trial]
+
+
 def register_algorithms() -> None:
     """Makes their names known to Tune. The slow import waits until one is used."""
     for name in ("GRPO", "DAPO", "TextPPO"):
