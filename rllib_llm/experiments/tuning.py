@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from ray.tune.search import BasicVariantGenerator
 from rllib_llm.errors import ConfigError, did_you_mean, first_line
 from rllib_llm.experiments.prepared import Prepared
 from rllib_llm.experiments.spaces import with_spaces
+from rllib_llm.reporting.trackers.tensorboard import TensorBoardLogger
 
 DEFAULT_METRIC = "evaluation/score/mean"
 # Each name maps to a class, and to the package that it needs besides Ray.
@@ -19,7 +21,7 @@ SCHEDULERS = {
 }
 SEARCHERS = {"optuna": ("ray.tune.search.optuna:OptunaSearch", "optuna")}
 LOGGERS = {
-    "wandb": ("ray.air.integrations.wandb:WandbLoggerCallback", "wandb"),
+    "wandb": ("rllib_llm.reporting.trackers.wandb:WandbLogger", "wandb"),
     "mlflow": ("ray.air.integrations.mlflow:MLflowLoggerCallback", "mlflow"),
 }
 
@@ -67,7 +69,9 @@ def make_searcher(prepared: Prepared) -> Any:
 
 
 def make_loggers(prepared: Prepared) -> list[Any]:
-    loggers = []
+    # Ours takes the place of the one that Tune would add, and so obeys the same switch.
+    is_off = os.environ.get("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS") == "1"
+    loggers = [] if is_off else [TensorBoardLogger()]
     for name, options in prepared.experiment.spec.loggers.items():
         if not isinstance(options or {}, dict):
             raise ConfigError(f"loggers.{name} is {options!r}, but must be a mapping of options.")

@@ -111,6 +111,12 @@ def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_pat
     assert len(runs) == 2 and all(set(VERL_METRICS) <= run.data.metrics.keys() for run in runs)
     logs = [file.read_bytes() for file in tmp_path.rglob("*.wandb")]
     assert len(logs) == 2 and all(name.encode() in logs[0] for name in VERL_METRICS)
+    assert all(b"replies/training" in log and b"replies/evaluation" in log for log in logs)
+    files = tmp_path.glob("wandb/offline-*/files/media/table/replies/training_*.table.json")
+    tables = [json.loads(file.read_text()) for file in files]
+    assert tables[0]["columns"] == ["iteration", "prompt", "reply", "reference", "score"]
+    rows = sorted((row[0], "task" in row[1], row[3]) for table in tables for row in table["data"])
+    assert rows == [(1, True, "x")] * 8 + [(2, True, "x")] * 8
 
 
 @pytest.mark.slow

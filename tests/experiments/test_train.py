@@ -30,6 +30,7 @@ from tests.experiments.helpers import (
     wait_for,
     weights_in,
 )
+from tests.reporting.test_trackers import Rendered, texts_in
 from tests.verl_metrics import VERL_METRICS
 
 pytestmark = pytest.mark.usefixtures("on_the_cluster")
@@ -78,6 +79,17 @@ def test_a_trials_folder_has_every_metric_and_the_latest_and_best_checkpoints(un
     assert saved == {"checkpoint_000006", f"checkpoint_{best:06d}"}
     line = lines_of(undisturbed / "metrics.jsonl")[-1]
     assert (line["episodes"], line["epochs"], line["lr"]) == (192, 2.4, 0.01)
+
+
+def test_tensorboard_gets_a_few_replies(undisturbed):
+    texts = texts_in(undisturbed)
+    steps = {"training": (1, 6), "evaluation": (0, 6)}
+    assert set(texts) == {(f"replies/{split}", n) for split in steps for n in steps[split]}
+    first = next(row for row in rollouts_in(undisturbed / "rollouts") if row["iteration"] == 6)
+    shown = Rendered(texts["replies/training", 6]).texts
+    assert shown[1] == first["prompt"]
+    assert float(shown[2].split()[-1]) == pytest.approx(first["score"], abs=0.005)
+    assert shown[shown.index("Reference") + 1] == "x"
 
 
 def test_export_and_eval_read_a_run(undisturbed, tmp_path, capsys):
