@@ -9,7 +9,7 @@ INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 
 .PHONY: demo test test-slow test-sanitized test-vllm test-hubs test-sm90 test-vllm-wheel \
-	bubblewrap release-test bench race lint format
+	bubblewrap chromium release-test bench race lint format
 
 demo: $(VENV)/.package
 	$(LOCAL) $(BIN)/rllib-llm train quickstart
@@ -65,6 +65,12 @@ bubblewrap:
 ifeq ($(RUNNER_ENVIRONMENT),github-hosted) # Its Ubuntu denies the namespaces that bubblewrap needs.
 	$(SUDO) sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
 endif
+
+# The browser in which the HTML report is tested. Without it, that test is skipped.
+chromium: SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+chromium:
+	command -v chromium || { $(SUDO) apt-get update -qq && \
+		$(SUDO) apt-get install -qq --no-install-recommends chromium; }
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -3,7 +3,6 @@
 import gc
 import json
 import math
-import re
 import threading
 
 import psutil
@@ -18,6 +17,7 @@ from rllib_llm.trajectory import Episode
 from tests.agents import plain
 from tests.algorithms.helpers import ROWS, rollouts_in, running, tiny_config, train
 from tests.algorithms.scores import varied_scores
+from tests.reporting.pages import groups_in
 from tests.experiments.helpers import is_gone, lines_of
 from tests.rollout.helpers import ScriptedEngine, play
 from tests.tiny import ALPHABET, tiny_tokenizer
@@ -185,7 +185,8 @@ def test_each_part_of_a_mix_is_played_its_own_way_and_reported_by_context(tiny_m
     (tmp_path / "result.json").write_text(json.dumps(result, default=str))
     page = tmp_path / "page.html"
     assert main(["report", str(tmp_path), "--html", str(page)]) == 0
-    later = re.findall(r"(?s)Context 2 of 2(.*?)(?:score |\Z)", page.read_text())
+    shown = [str(episode["turns"]) for group in groups_in(page) for episode in group["episodes"]]
+    later = [turns.split("Context 2 of 2")[1] for turns in shown if "Context 2 of 2" in turns]
     assert [("not sampled here" in text, "so far" in text) for text in later] == [
         *[(True, False)] * 2,
         *[(False, True)] * 2,

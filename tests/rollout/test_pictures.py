@@ -26,6 +26,7 @@ from rllib_llm.trajectory import Row
 from tests.algorithms.helpers import rollouts_in, running, tiny_config
 from tests.families import family_folder
 from tests.pictures import marker_of, png
+from tests.reporting.pages import groups_in
 from tests.reporting.results import language_model_result, write_lines
 
 CAT, DOG = png(0), png(1)
@@ -180,8 +181,9 @@ def test_the_report_shows_each_picture_in_its_place(model, tmp_path):
     assert sum(len(row["thumbnails"]) for row in rows) == 2
     write_lines(tmp_path / "metrics.jsonl", [language_model_result(1)])
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
-    page = (tmp_path / "page.html").read_text()
-    assert "img-src data:;" in page
-    shown = re.findall(r'<img src="data:image/jpeg;base64,(.*?)" alt="picture (\w+)">', page)
-    assert [f"<image:{name}>" for _, name in shown] == list(map(marker_of, (CAT, DOG, DOG)))
-    assert PIL.Image.open(io.BytesIO(base64.b64decode(shown[0][0]))).size == (96, 64)
+    [group] = groups_in(tmp_path / "page.html")
+    assert marker_of(CAT) in group["prompt"]
+    assert [marker_of(DOG) in str(each["turns"]) for each in group["episodes"]] == [True, True]
+    assert [f"<image:{name}>" for name in group["pictures"]] == list(map(marker_of, (CAT, DOG)))
+    cat = base64.b64decode(next(iter(group["pictures"].values())))
+    assert PIL.Image.open(io.BytesIO(cat)).size == (96, 64)

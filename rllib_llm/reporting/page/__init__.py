@@ -1,1 +1,1 @@
-"""The HTML report: one file, with no scripts and no requests."""
+"""The HTML report: one file that fetches nothing. Python gathers data, and `assets` draws it."""

@@ -1,82 +1,86 @@
-"""One metric of several runs as an SVG chart."""
+"""One metric of several settings, as lines to draw."""
 
-import io
-import warnings
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from rllib_llm.reporting.formats import format_value
-from rllib_llm.reporting.logs.run import Run, Series
+from rllib_llm.reporting.logs.run import EVALUATED_AT, Run, Series
 from rllib_llm.reporting.profile import Column
+from rllib_llm.reporting.rows import Row
+from rllib_llm.reporting.text import abridged
 
-_COLOURS = (
-    *("#2a78d6", "#e8710a", "#1a9e6e", "#d1438b", "#8460d8"),
-    *("#b08900", "#17a2b8", "#d33f3f", "#6b8e23", "#7d8590"),
-)
-_MAX_POINTS = 400
-_INK = "#7d8590"  # It is readable on a light and on a dark page.
-_STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "rllib-llm",
-    "font.size": 9,
-    "axes.edgecolor": _INK,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
-    "xtick.color": _INK,
-    "ytick.color": _INK,
-}
+_LABEL_LENGTH = 80
+_BEFORE_TRAINING = {"evaluation/score/mean": "evaluation/initial_score/mean"}
 
 
-def colour_of(position: int) -> str:
-    return _COLOURS[position % len(_COLOURS)]
-
-
-def chart(runs: Sequence[Run], column: Column) -> str | None:
-    """None if no run has two points to join. No text from a log goes into the drawing."""
-    curves = [_points(run, column) for run in runs]
-    if all(len(x) < 2 for x, _ in curves):
+def chart(rows: Sequence[Row], column: Column, max_points: int) -> dict[str, Any] | None:
+    """None if no line has two points to join."""
+    lines = [
+        {"setting": position, **line}
+        for position, row in enumerate(rows)
+        for line in _lines(row, column, max_points)
+    ]
+    if all(len(line["x"]) < 2 for line in lines):
         return None
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
-        figure = Figure(figsize=(4.2, 2.3))
-        figure.subplots_adjust(left=0.15, right=0.96, top=0.93, bottom=0.12)
-        axes = figure.subplots()
-        for position, (x, y) in enumerate(curves):
-            colour = colour_of(position)
-            if len(x) > _MAX_POINTS:  # The band keeps the spikes that the mean would hide.
-                starts = np.linspace(0, len(x), _MAX_POINTS, endpoint=False).astype(int)
-                sizes = np.diff(starts, append=len(x))
-                low, high = np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
-                x, y = np.add.reduceat(x, starts) / sizes, np.add.reduceat(y, starts) / sizes
-                axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-            axes.plot(x, y, color=colour, linewidth=1.4, marker="." if len(x) < 25 else "")
-        axes.grid(color=_INK, alpha=0.2, linewidth=0.6)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: format_value(x, "count")))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
-        if column.unit == "percent":
-            axes.yaxis.set_major_formatter(PercentFormatter(1.0))
-        drawing = io.StringIO()
-        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(drawing, format="svg", transparent=True, metadata=no_metadata)
-    svg = drawing.getvalue()
-    return svg[svg.index("<svg") :]
+    key = next(filter(None, (column.key_in(run.latest) for row in rows for run in row.runs)))
+    label, key = (abridged(text, _LABEL_LENGTH) for text in (column.label, key))
+    return {"label": label, "key": key, "unit": column.unit, "lines": lines}
+
+
+def varies(runs: Sequence[Run], column: Column) -> bool:
+    """A constant is in the table of last values, and needs no chart."""
+    curves = [curve for run in runs if (curve := run.curve(column)) is not None]
+    return any(np.nanmin(curve) < np.nanmax(curve) for curve in curves)
+
+
+def _lines(row: Row, column: Column, max_points: int) -> Iterator[dict[str, Any]]:
+    """The mean ends with the first seed that ends, since that of the survivors would flatter."""
+    curves = {run: _points(run, column) for run in row.runs}
+    counted = row.counted_runs
+    if len(curves) == 1:
+        counted = row.runs
+    steps = [curves[run][0] for run in counted]
+    shared = functools.reduce(np.intersect1d, steps) if steps else np.empty(0)
+    if len(shared):
+        at_shared = {run: curves[run][1][np.isin(curves[run][0], shared)] for run in counted}
+        seeds = row.seeds.values() or [counted]
+        values = np.array([np.mean([at_shared[run] for run in runs], axis=0) for runs in seeds])
+        yield _line(shared, values, max_points)
+    for run, (x, y) in curves.items():
+        is_continued = len(shared) > 0 and run in counted
+        rest = x >= shared[-1] if is_continued else np.full(len(x), True)
+        if rest.sum() > is_continued:
+            yield _line(x[rest], y[None, rest], max_points) | {"is_alone": True}
+
+
+def _line(x: Series, by_seed: Series, max_points: int) -> dict[str, Any]:
+    """The band spans the seeds, and in a long run also the spikes that averaging would hide."""
+    y, low, high = by_seed.mean(axis=0), by_seed.min(axis=0), by_seed.max(axis=0)
+    if len(x) > max_points:
+        starts = np.linspace(0, len(x), max_points, endpoint=False).astype(int)
+        sizes = np.diff(starts, append=len(x))
+        low, high = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
+        x, y = x[starts + sizes - 1], np.add.reduceat(y, starts) / sizes
+    line = {"x": _rounded(x, 12), "y": _rounded(y)}
+    return line | {"low": _rounded(low), "high": _rounded(high)} if (low < high).any() else line
+
+
+def _rounded(values: Series, digits: int = 5) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in values.tolist()]
 
 
 def _points(run: Run, column: Column) -> tuple[Series, Series]:
-    y = run.curve(column)
+    """In order of their steps. Of a step that was repeated after a restart, the last counts."""
+    x, y = run.steps, run.curve(column)
     if y is None:
         return np.empty(0), np.empty(0)
-    x = run.curve(run.line.step)
-    if x is None:
-        x = np.arange(1.0, run.num_points + 1)
-    finite = np.isfinite(x) & (np.abs(y) < 1e300)  # Larger values overflow in matplotlib.
-    taken_at = run.curve(Column("", "evaluation/iteration"))
-    if taken_at is not None and column.keys[0].startswith("evaluation/"):
-        # Between evaluations a result only repeats the last one.
-        x, finite = taken_at, finite & (np.diff(taken_at, prepend=-1) > 0)
-    return x[finite], y[finite]
+    key, taken_at = column.key_in(run.latest) or "", run.curve(EVALUATED_AT)
+    if taken_at is not None and key.startswith("evaluation/"):
+        x = taken_at  # Between evaluations a result only repeats the last one.
+        if isinstance(first := run.latest.get(_BEFORE_TRAINING.get(key, "")), float):
+            x, y = np.append(0.0, x), np.append(first, y)
+    drawable = (np.abs(x) < 1e300) & (np.abs(y) < 1e300)  # The sums of larger values overflow.
+    steps, last = np.unique(x[drawable][::-1], return_index=True)
+    return steps, y[drawable][::-1][last]

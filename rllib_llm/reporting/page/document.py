@@ -1,94 +1,52 @@
 """Puts the page together."""
 
-from collections.abc import Iterator, Sequence
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
-
-import numpy as np
+from string import Template
 
 from rllib_llm.errors import UserError
-from rllib_llm.reporting.comparison import Comparison, compare, hint_texts
-from rllib_llm.reporting.formats import counted
+from rllib_llm.reporting.comparison import compare
 from rllib_llm.reporting.logs.run import Run
-from rllib_llm.reporting.page.curves import chart, colour_of
-from rllib_llm.reporting.page.markup import Html, join, tag
-from rllib_llm.reporting.page.rollouts import rollout_browser
-from rllib_llm.reporting.page.style import STYLE
-from rllib_llm.reporting.profile import Column
+from rllib_llm.reporting.page.embedding import embedded
+from rllib_llm.reporting.page.overview import overview_data
+from rllib_llm.reporting.page.rollouts import rollout_data
 
-# The policy is a second guard behind the escaping: the browser runs and fetches nothing.
-_HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
-)
+# With the script and the style, a page stays under 10 MB, which can still be mailed.
+OVERVIEW_BYTES = 2_400_000
+ROLLOUT_BYTES = 7_500_000
+_SCRIPTS = ("common.js", "charts.js", "rollouts.js", "report.js")
 
 
 def write_page(runs: Sequence[Run], file: Path) -> None:
-    title = runs[0].name if len(runs) == 1 else counted(len(runs), "run")
-    sections = [part for comparison in compare(runs) for part in _section(comparison)]
-    page = tag(
-        "html",
-        tag("head", _HEAD, tag("title", title), tag("style", Html(STYLE))),
-        tag("body", tag("h1", title), *sections, rollout_browser(runs)),
-        lang="en",
+    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
+    style = _asset("page.css")
+    # The policy is a second guard: were text ever taken for markup, it could run and fetch nothing.
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+        "img-src data:; base-uri 'none'; form-action 'none'"
+    )
+    comparisons = compare(runs)
+    names = {run: name for each in comparisons for run, name in zip(each.runs, each.names, strict=True)}
+    page = Template(_asset("page.html")).substitute(
+        policy=policy,
+        style=style,
+        script=script,
+        report=embedded(overview_data(comparisons, OVERVIEW_BYTES)),
+        rollouts=embedded(rollout_data(runs, [names[run] for run in runs], ROLLOUT_BYTES)),
     )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(f"<!doctype html>\n{page}\n", encoding="utf-8")
+        file.write_bytes(page.encode())
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from error
 
 
-def _section(comparison: Comparison) -> Iterator[Html]:
-    runs = comparison.runs
-    names = [
-        join(tag("span", class_="swatch", style=f"background:{colour_of(position)}"), run.name)
-        for position, run in enumerate(runs)
-    ]
-    points = ["points", *(f"{run.num_points:,}" for run in runs)]
-    columns = [["run", *names], points, *comparison.varied_settings(), *comparison.summary()]
-    yield _table(list(zip(*columns, strict=True)))
-    for run in runs:
-        for hint in hint_texts(run):
-            yield tag("p", tag("b", f"{run.name}: " if len(runs) > 1 else ""), hint, class_="hint")
-    if figures := _figures(comparison, comparison.metrics):
-        yield join(tag("h2", "Curves"), figures)
-    for group, group_columns in comparison.details.items():
-        if figures := _figures(comparison, [c for c in group_columns if _varies(runs, c)]):
-            yield tag("details", tag("summary", tag("b", group.capitalize())), figures)
-    if rows := comparison.detail_rows():
-        folded = {} if any(run.num_points > 1 for run in runs) else {"open": ""}
-        summary = tag("summary", tag("b", "Last values"))
-        yield tag("details", summary, _table([["", *names], *rows]), **folded)
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
 
 
-def _figures(comparison: Comparison, columns: Sequence[Column]) -> Html:
-    figures = []
-    for column in columns:
-        if svg := chart(comparison.runs, column):
-            key = next(filter(None, (column.key_in(run.latest) for run in comparison.runs)))
-            unit = " (s)" if column.unit == "seconds" else ""
-            source = "" if key == column.label else f"{key} "
-            caption = (
-                tag("b", column.label + unit),
-                " ",
-                tag("small", source, "by ", comparison.step.label),
-            )
-            figures.append(tag("figure", tag("figcaption", *caption), Html(svg)))
-    return tag("div", *figures, class_="charts") if figures else Html()
-
-
-def _varies(runs: Sequence[Run], column: Column) -> bool:
-    """A constant is in the table of last values, and needs no chart."""
-    curves = [curve for run in runs if (curve := run.curve(column)) is not None]
-    return any(np.nanmin(curve) < np.nanmax(curve) for curve in curves)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Html:
-    heading, *body = rows
-    table = tag(
-        "table",
-        tag("tr", *(tag("th", cell) for cell in heading)),
-        *(tag("tr", *(tag("td", cell) for cell in row)) for row in body),
-    )
-    return tag("div", table, class_="scroll")
+def _hash(content: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'"
