@@ -19,6 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--html", type=Path, metavar="FILE", help="also write a page with curves and rollouts"
     )
     parser.add_argument(
+        "--metric", metavar="KEY", help="ranks the runs (default: the sweep's, or the held-out one)"
+    )
+    parser.add_argument("--mode", choices=("max", "min"), help="whether more or less is better")
+    parser.add_argument(
         "-v",
         "--verbosity",
         type=int,
@@ -28,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from rllib_llm.reporting.comparison import rank_by
     from rllib_llm.reporting.logs.discovery import read_runs
     from rllib_llm.reporting.report import report_lines
     from rllib_llm.reporting.screen import Screen
@@ -40,6 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     if page is not None and page.is_file() and page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html would overwrite {page}. Name a new file, or one ending in .html.")
     runs = read_runs(arguments.paths)
+    if arguments.metric or arguments.mode:
+        rank_by(runs, arguments.metric, arguments.mode)
     for warning in (warning for run in runs for warning in run.warnings):
         print(f"warning: {plain(warning)}", file=sys.stderr)
     screen = Screen()

@@ -40,6 +40,12 @@ def counted(number: float, noun: str) -> str:
     return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
 
 
+def listed(items: Sequence[str], limit: int | None = None) -> str:
+    if limit is not None and len(items) > limit:
+        items = [*items[:limit], f"{len(items) - limit} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
 def sparkline(series: Sequence[float], width: int) -> str:
     """The whole series, averaged into at most `width` bars."""
     finite = [value for value in series if math.isfinite(value)]

@@ -1,24 +1,24 @@
 """What `rllib-llm report` prints."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from rich.cells import cell_len
 from rich.text import Text
 
-from rllib_llm.reporting.comparison import Comparison, compare, hint_texts
+from rllib_llm.reporting.comparison import Comparison, compare
 from rllib_llm.reporting.curation import short_label
 from rllib_llm.reporting.details import group_lines, sample_lines
-from rllib_llm.reporting.formats import counted, sparkline
+from rllib_llm.reporting.formats import MISSING, counted, sparkline
 from rllib_llm.reporting.grid import grid
 from rllib_llm.reporting.line_table import LineTable
 from rllib_llm.reporting.logs.run import Run
-from rllib_llm.reporting.screen import paragraph
+from rllib_llm.reporting.screen import MAX_WIDTH, paragraph
 from rllib_llm.reporting.text import plain
 
 _ROWS_OF_HISTORY = 12
 _DETAIL_LINES = 24
-_NAME_WIDTH = 28
 
 
 def report_lines(runs: Sequence[Run], level: int, width: int) -> list[Text]:
@@ -30,11 +30,41 @@ def report_lines(runs: Sequence[Run], level: int, width: int) -> list[Text]:
             lines += _one_run(comparison, level, width)
         else:
             lines += _side_by_side(comparison, level, width)
-        for run in comparison.runs if level > 0 else ():
-            about = f"{run.name}: " if len(comparison.runs) > 1 else ""
-            for hint in hint_texts(run):
-                lines += paragraph("hint:", plain(about + hint), width, "yellow")
+        if comparison.has_seeds:
+            lines += [Text(), *seeds_table(comparison, width)]
+        events = comparison.events if level > 0 else []
+        sentences = [*events, *filter(None, [comparison.headline]), *comparison.verdicts]
+        lines += [Text()] if sentences else []
+        for sentence in sentences:
+            lines += wrapped(sentence, width, "bold" if sentence == comparison.headline else "")
+        for group in comparison.hints if level > 0 else ():
+            style = "yellow" if group.hint.is_warning else "dim"
+            lines += paragraph(group.hint.tag, plain(str(group)), width, style)
     return lines
+
+
+def seeds_table(comparison: Comparison, width: int) -> list[Text]:
+    columns = comparison.row_table()
+    remarks = [n for n, column in enumerate(columns) if n > 3 and column[0] == "remark"]
+    table = grid(
+        columns,
+        width,
+        left_aligned=(0, *remarks),
+        expendable=[n for n in reversed(range(4, len(columns))) if n not in remarks],
+        row_styles={n: "bold" for n, row in enumerate(comparison.rows) if row is comparison.best},
+    )
+    return [Text("Means over seeds, with 95% intervals", "bold"), *table]
+
+
+def wrapped(sentence: str, width: int, style: str = "") -> list[Text]:
+    lines = textwrap.wrap(
+        plain(sentence),
+        min(width, MAX_WIDTH),
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [Text(line, style) for line in lines]
 
 
 def _one_run(comparison: Comparison, level: int, width: int) -> Iterator[Text]:
@@ -66,19 +96,25 @@ def _evenly_spaced(run: Run) -> list[int]:
 
 def _side_by_side(comparison: Comparison, level: int, width: int) -> Iterator[Text]:
     runs = comparison.runs
-    names = [_shortened(run.name) for run in runs]
+    names = comparison.ids
     settings, summary = comparison.varied_settings(), comparison.summary()
     trends = [_trend(run, comparison, 12) for run in runs]
-    columns = [["run", *names], *settings, *summary, *([["trend", *trends]] if any(trends) else [])]
-    first_metric, after_metrics = 1 + len(settings), 1 + len(settings) + len(summary)
+    lead = [["run", *names]]
+    if any(run.status not in (None, "finished") for run in runs):
+        # The step is in a column of its own.
+        lead.append(["status", *(s.partition(" at ")[0] or MISSING for s in comparison.statuses)])
+    columns = [*lead, *settings, *summary, *([["trend", *trends]] if any(trends) else [])]
+    first_metric = len(lead) + len(settings)
+    after_metrics = first_metric + len(summary)
+    spare_settings = () if comparison.shares_weights else range(len(lead) + 2, first_metric)
     yield Text(f"{counted(len(runs), 'run')}, last values", "bold")
     yield from grid(
         columns,
         width,
-        left_aligned=(0, after_metrics),
+        left_aligned=(*range(len(lead)), after_metrics),
         expendable=[
             *reversed(range(first_metric + 3, after_metrics)),
-            *reversed(range(3, first_metric)),
+            *reversed(spare_settings),
             *range(after_metrics, len(columns)),
         ],
     )
@@ -98,9 +134,3 @@ def _runs_as_columns(rows: list[list[str]], width: int) -> Iterator[Text]:
 def _trend(run: Run, comparison: Comparison, width: int) -> str:
     curve = run.curve(comparison.metrics[0]) if comparison.metrics else None
     return "" if curve is None else sparkline(curve.tolist(), width)
-
-
-def _shortened(name: str) -> str:
-    """Cuts out the middle, since names tend to differ at their ends."""
-    name, half = plain(name), _NAME_WIDTH // 2
-    return name if len(name) <= _NAME_WIDTH else f"{name[: half - 1]}…{name[-half:]}"

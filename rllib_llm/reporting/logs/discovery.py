@@ -1,5 +1,6 @@
 """Finds the runs that a list of paths names."""
 
+import functools
 import json
 import re
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.logs.json_lines import read_json_lines
 from rllib_llm.reporting.logs.run import Run
+from rllib_llm.reporting.logs.sweep import read_sweep, settle
 from rllib_llm.reporting.logs.tables import read_table
 
 # A trial's folder holds the same run several times. The first of these says most.
@@ -18,7 +20,9 @@ _SEARCH_DEPTH = 3  # A results folder holds experiments, which hold trials.
 
 
 def read_runs(paths: Sequence[str]) -> list[Run]:
-    runs = [run for path in dict.fromkeys(paths) for run in _runs_at(path)]
+    found = [run for path in dict.fromkeys(paths) for run in _runs_at(path)]
+    runs = list({(run.folder, run.name) if run.folder else run: run for run in found}.values())
+    _add_sweeps(runs)
     names = Counter(run.name for run in runs)
     numbers: Counter[str] = Counter()
     for run in runs:
@@ -26,6 +30,18 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
             numbers[run.name] += 1
             run.name = f"{run.name} ({numbers[run.name]})"
     return runs
+
+
+def _add_sweeps(runs: Sequence[Run]) -> None:
+    sweep_in = functools.cache(read_sweep)
+    for run in runs:
+        if run.folder is not None:
+            sweep = sweep_in(run.folder.parent)
+            run.trial = settle(sweep, run.folder, run.last_point)
+            if run.trial is not None:
+                run.sweep = sweep
+                if "training_iteration" in run.series:  # metrics.jsonl has keys of its own.
+                    run.objective = sweep.metric, sweep.mode
 
 
 def _runs_at(given: str) -> list[Run]:

@@ -14,16 +14,18 @@ import numpy.typing as npt
 from rllib_llm.reporting.curation import Line, select_line
 from rllib_llm.reporting.facts import LIKELIER_ANSWER_KEY, WATCHED_KEYS
 from rllib_llm.reporting.hints import Hint, HintWatcher
+from rllib_llm.reporting.logs.sweep import Status, Sweep, TrialFacts
 from rllib_llm.reporting.profile import Column, Profile
 from rllib_llm.reporting.profiles import profile_for
 from rllib_llm.reporting.values import Values, values_of
 
 Series = npt.NDArray[np.float64]
 
+EVALUATED_AT = Column("evaluated at", "evaluation/iteration")
 _POINTS_PER_CHUNK = 2000  # A long log is then never in memory as dicts.
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     """The history of one trial or log, which reports and pages are made from."""
 
@@ -37,6 +39,10 @@ class Run:
     folder: Path | None = None
     """The trial's folder, if the run is a trial."""
     warnings: list[str] = field(default_factory=list)
+    sweep: Sweep | None = None
+    trial: TrialFacts | None = None
+    objective: tuple[str | None, str | None] = (None, None)
+    """The metric and the mode that it is to be ranked by, where they were given."""
 
     @classmethod
     def from_points(cls, name: str, points: Iterable[Mapping[str, Any]]) -> "Run":
@@ -77,6 +83,44 @@ class Run:
 
     def curve(self, column: Column) -> Series | None:
         return self.series.get(column.key_in(self.latest) or "")
+
+    @property
+    def status(self) -> Status | None:
+        return self.trial.status if self.trial else None
+
+    @property
+    def shares_weights(self) -> bool:
+        return self.sweep is not None and self.sweep.shares_weights
+
+    @cached_property
+    def steps(self) -> Series:
+        """A point without a step has that of the point before it."""
+        steps = self.curve(self.line.step)
+        if steps is None:
+            return np.arange(1.0, self.num_points + 1)
+        known = np.where(np.isnan(steps), 0, np.arange(self.num_points))
+        return np.nan_to_num(steps[np.maximum.accumulate(known)])
+
+    @property
+    def last_step(self) -> float:
+        return float(self.steps[-1]) if self.num_points else 0.0
+
+    def value_at(self, column: Column, step: float | None = None) -> float:
+        """The last value up to a step, or up to the end. NaN if there is none."""
+        curve = self.series.get(column.key_in(self.series) or "")
+        if curve is None:
+            return math.nan
+        values = curve[~np.isnan(curve) & (step is None or self.steps <= step)]
+        return float(values[-1]) if len(values) else math.nan
+
+    def measured_steps(self, column: Column) -> list[float]:
+        """Between evaluations, a result only repeats the last one."""
+        key = column.key_in(self.series) or ""
+        has_value, taken_at = ~np.isnan(self.series[key]), self.series.get(EVALUATED_AT.keys[0])
+        if key.startswith("evaluation/") and taken_at is not None:
+            has_value &= ~np.isnan(taken_at)
+            return list(taken_at[has_value].tolist()) or [self.last_step]
+        return list(self.steps[has_value].tolist())
 
     @cached_property
     def hints(self) -> list[tuple[int, Hint]]:

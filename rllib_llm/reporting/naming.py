@@ -1,0 +1,127 @@
+"""Names runs by the settings in which they differ."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from rllib_llm.reporting.curation import short_label
+from rllib_llm.reporting.formats import MISSING
+from rllib_llm.reporting.logs.run import Run
+from rllib_llm.reporting.profile import Column
+from rllib_llm.reporting.settings import identity, is_placeholder, settings_of, short_texts
+from rllib_llm.reporting.text import abridged, plain
+
+SEED = "seed"
+_KEYS_IN_A_NAME = 3
+_ID_LENGTH = 28
+
+
+class Naming:
+    """The settings that vary among some runs, and short names for the runs."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+        self._chosen = {run: settings_of(run.trial.chosen if run.trial else {}) for run in runs}
+        self.values = {run: self._settings(run) for run in runs}
+        known = [run for run in runs if self.values[run]]
+        searched = [key for run in known for key in self._searched(run)]
+        others = [key for run in known for key in self.values[run]]
+        self.keys = [
+            key
+            for key in dict.fromkeys([*searched, *others])
+            if self._varies(key, known) and not self._is_noise(key)
+        ]
+        self.keys.sort(key=lambda key: key == SEED)
+        self._texts = {key: self._texts_of(key, known) for key in self.keys}
+        self.ids = self._ids()
+
+    def identity(self, run: Run, key: str) -> Hashable:
+        chosen = self._chosen[run].get(key)
+        return identity(chosen if is_placeholder(chosen) else self.values[run].get(key))
+
+    def text(self, run: Run, key: str) -> str:
+        return self._texts[key].get(run, MISSING)
+
+    def describe(self, run: Run, keys: Sequence[str]) -> str:
+        shown = keys if self.values[run] else ()
+        return ", ".join(f"{short_key(key)}={self.text(run, key)}" for key in shown)
+
+    def name(self, run: Run) -> str:
+        """Under PBT the last settings are not those that the run had all along."""
+        is_telling = len(self.keys) <= _KEYS_IN_A_NAME and not run.shares_weights
+        settings = self.describe(run, self.keys) if is_telling else ""
+        return f"{self.ids[run]} ({settings})" if settings else self.ids[run]
+
+    def labels(self, groups: Sequence[Sequence[Run]]) -> list[str]:
+        """One for each group of runs that differ only in their seed."""
+        keys = [key for key in self.keys if key != SEED]
+        firsts, more = [group[0] for group in groups], ""
+        if len(keys) > _KEYS_IN_A_NAME:
+            if all(len(group) == 1 for group in groups):
+                return [self.ids[run] for run in firsts]
+            folders = [plain(run.sweep.name if run.sweep else run.name) for run in firsts]
+            if len(set(folders)) == len(groups):
+                return folders
+            needed = self._enough_to_tell_apart(firsts, keys)
+            keys, more = needed, ", …" if needed != keys else ""
+        return [
+            self.ids[run]
+            if run.shares_weights or not self.values[run]
+            else self.describe(run, keys) + more or "all runs"
+            for run in firsts
+        ]
+
+    def _settings(self, run: Run) -> dict[str, Any]:
+        settings = self._chosen[run] | settings_of(run.config)
+        algorithm = run.sweep and run.sweep.algorithm
+        everyone_has_one = all(other.sweep and other.sweep.algorithm for other in self._runs)
+        return {"algorithm": algorithm, **settings} if everyone_has_one else settings
+
+    def _searched(self, run: Run) -> list[str]:
+        return [*self._chosen[run], *(run.sweep.mutated_keys if run.sweep else ())]
+
+    def _varies(self, key: str, runs: Sequence[Run]) -> bool:
+        is_mutated = any(run.shares_weights and key in self._searched(run) for run in runs)
+        return len(runs) > 1 and (is_mutated or len({self.identity(r, key) for r in runs}) > 1)
+
+    def _is_noise(self, key: str) -> bool:
+        """What differs within a sweep that did not choose it is a folder, an id or derived."""
+        for sweep in {run.sweep for run in self._runs if self._chosen[run]}:
+            runs = [run for run in self._runs if run.sweep is sweep and self._chosen[run]]
+            if self._varies(key, runs) and not any(key in self._searched(run) for run in runs):
+                return key != SEED
+        return False
+
+    def _texts_of(self, key: str, runs: Sequence[Run]) -> dict[Run, str]:
+        values = [self.values[run].get(key) for run in runs]
+        texts = short_texts(values, [self.identity(run, key) for run in runs])
+        return dict(zip(runs, texts, strict=True))
+
+    def _enough_to_tell_apart(self, runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+        def kinds(keys: Sequence[str]) -> int:
+            return len({tuple(self.identity(run, key) for key in keys) for run in runs})
+
+        needed: list[str] = []
+        for key in keys:
+            if kinds([*needed, key]) > kinds(needed):
+                needed.append(key)
+        return needed
+
+    def _ids(self) -> dict[Run, str]:
+        sweeps = Counter(run.sweep for run in self._runs)
+        ids, taken = {}, Counter[str]()
+        for run in self._runs:
+            if run.sweep is None or run.trial is None:
+                name = abridged(run.name, _ID_LENGTH)
+            elif len(sweeps) == 1 and len(self._runs) > 1:
+                name = f"trial {run.trial.number}"
+            else:
+                name = abridged(run.sweep.name, _ID_LENGTH)
+                name += f"/{run.trial.number}" if len(run.sweep.trials) > 1 else ""
+            taken[name] += 1
+            ids[run] = name if taken[name] == 1 else f"{name} ({taken[name]})"
+        return ids
+
+
+def short_key(key: str) -> str:
+    return plain(short_label(Column(key, key), 28).label)
