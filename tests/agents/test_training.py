@@ -17,8 +17,8 @@ from rllib_llm.trajectory import Episode
 from tests.agents import plain
 from tests.algorithms.helpers import ROWS, rollouts_in, running, tiny_config, train
 from tests.algorithms.scores import varied_scores
-from tests.reporting.pages import groups_in
 from tests.experiments.helpers import is_gone, lines_of
+from tests.reporting.pages import groups_in
 from tests.rollout.helpers import ScriptedEngine, play
 from tests.tiny import ALPHABET, tiny_tokenizer
 

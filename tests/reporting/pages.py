@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 
 from tests.reporting.results import write_lines
 
+BREAKOUT = "</script><!--<script>window.ran = 1</script><img src=a.png> $script &lt; \u202eend"
+
 
 def episode(group, number, completion="Ada", score=1.0, later=(), **changes):
     question = changes.pop("question", "Who sent it?")
@@ -40,6 +42,18 @@ def write_trial(folder, rollout_files, results=({"training_iteration": 1, "rewar
             file.write_bytes(b"PAR1")
         else:
             pq.write_table(pa.Table.from_pylist(rows), file)
+    return folder
+
+
+def write_seeds(folder, rewards, rollout_files=None, **metrics):
+    """A sweep with a trial for each pair of a rate and a seed, with its rewards by iteration."""
+    for number, ((lr, seed), curve) in enumerate(rewards.items()):
+        results = [
+            {"training_iteration": n, "critic/score/mean": reward, "done": n == len(curve)}
+            | {"config": {"lr": lr, "seed": seed}, **metrics}
+            for n, reward in enumerate(curve, 1)
+        ]
+        write_trial(folder / f"trial_{number:05d}", (rollout_files or {}).get(number, {}), results)
     return folder
 
 

@@ -1,105 +1,117 @@
-import json
-from collections import Counter
+"""The data in the HTML report. test_browser.py shows what becomes of it."""
+
+import math
 from html.parser import HTMLParser
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from rllib_llm.cli.main import main
-from rllib_llm.reporting.page import rollouts
-from tests.reporting.results import HOSTILE, language_model_result, write_lines
-
-
-class Page(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.tags, self.attributes, self.text = Counter(), [], ""
-        self.feed(file.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags[tag] += 1
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def episode(group, number, completion="Ada", score=1.0, later=()):
-    messages = [("user", "Who sent it?"), ("assistant", completion), *later]
-    return {
-        "group_id": group,
-        "episode_id": f"{group}/{number}",
-        "prompt": "user: Who sent it?",
-        "completion": completion,
-        "score": score,
-        "advantage": None if score is None else score - 0.5,
-        "finish_reason": "stop",
-        "source": HOSTILE,
-        "row_index": group,
-        "messages": json.dumps([{"role": role, "content": text} for role, text in messages]),
-        "reward_parts": json.dumps({HOSTILE: score}),
-        "error": HOSTILE if score is None else None,
-    }
+from rllib_llm.reporting.page import document
+from tests.reporting.pages import BREAKOUT, data_in, episode, groups_in, write_seeds, write_trial
+from tests.reporting.results import language_model_result
 
 
 @pytest.fixture
 def page_of(tmp_path):
-    def build(rollout_files, results=({"training_iteration": 1, "reward": 0.5},)):
-        trial = tmp_path / "<img src=x>"
-        write_lines(trial / "result.json", results)
-        (trial / "rollouts" / "evaluation").mkdir(parents=True)
-        for name, rows in rollout_files.items():
-            file = trial / "rollouts" / f"{name}.parquet"
-            if rows is None:
-                file.write_bytes(b"PAR1")
-            else:
-                pq.write_table(pa.Table.from_pylist(rows), file)
-        assert main(["report", str(trial), "--html", str(tmp_path / "out" / "page.html")]) == 0
-        return Page(tmp_path / "out" / "page.html")
+    def build(*paths):
+        assert main(["report", *map(str, paths), "--html", str(tmp_path / "out" / "a.html")]) == 0
+        return tmp_path / "out" / "a.html"
 
     return build
 
 
-def test_the_page_has_curves_and_hints_fetches_nothing_and_keeps_text_as_text(page_of):
-    changes = {"response_length__clip_ratio": 0.9, f"reward__{HOSTILE}__mean": 1.0}
-    page = page_of(
-        {"iteration_000001": [episode(0, 0, HOSTILE), episode(0, 1, score=None)]},
-        results=[language_model_result(n, **changes) for n in (1, 2, 3)],
-    )
-    assert page.tags["svg"] >= 5
-    assert "90% of replies are cut off" in page.text
-    assert not {"script", "img", "link", "iframe"} & set(page.tags)
-    links = [value for name, value in page.attributes if name.endswith(("href", "src"))]
-    assert all(link.startswith("#") for link in links)
-    assert r"\x1b]0;title\x07 <script>alert(1)</script>" in page.text
-    assert "\x1b" not in page.text and "\u202e" not in page.text
+def elements_of(page):
+    found, parser = [], HTMLParser()
+    parser.handle_starttag = lambda *element: found.append(element)
+    parser.feed(page.read_text())
+    return found
 
 
-def test_rollouts_are_grouped_by_iteration_and_group(page_of):
-    tool_use = episode(1, 0, "Let me look.", later=[("tool", "order 417"), ("assistant", "Bo")])
-    page = page_of(
-        {
-            "iteration_000001": [episode(0, 0, "wrong", 0.0), episode(0, 1), tool_use, tool_use],
-            "iteration_000002": None,
-            "evaluation/iteration_000000": [episode(0, 0, "held out")],
-        }
-    )
-    expected = [
-        *("Iteration 1 mean score 0.667, 2 groups", "Group 0 mean 0.500", "Ada", "wrong"),
-        *("Group 1", "Let me look.", "order 417", "Bo", "Iteration 2 cannot be read"),
-        *("Evaluation", "Iteration 0", "held out"),
+def lines_of(page, label):
+    [comparison] = data_in(page, "report")["comparisons"]
+    return next(chart["lines"] for chart in comparison["charts"] if chart["label"] == label)
+
+
+def test_no_text_changes_the_markup(page_of, tmp_path):
+    harmless = elements_of(page_of(write_trial(tmp_path / "plain", {})))
+    results = [language_model_result(n, **{f"reward/{BREAKOUT}/mean": n}) for n in (1, 2)]
+    rows = [episode(0, 0, later=[("tool", BREAKOUT + "\ud800")], reference=BREAKOUT)]
+    page = page_of(write_trial(tmp_path / "<!--<script>", {"iteration_000001": rows}, results))
+    assert elements_of(page) == harmless
+    [group] = groups_in(page)
+    assert group["reference"] == BREAKOUT.replace("\u202e", r"\u202e")
+    assert group["episodes"][0]["turns"][1]["text"] == group["reference"] + r"\ud800"
+    assert str(tmp_path) not in page.read_text()
+
+
+def test_seeds_are_one_line_with_a_band_that_ends_with_the_shortest(page_of, tmp_path):
+    rewards = {(0.1, 1): [0, 0.25, 0.5], (0.1, 2): [0.5, 0.75, 1, 0.9], (0.2, 1): [0, 0.1, 0.2]}
+    page = page_of(write_seeds(tmp_path / "sweep", rewards))
+    [comparison] = data_in(page, "report")["comparisons"]
+    assert [setting["name"] for setting in comparison["settings"]] == ["lr=0.1", "lr=0.2"]
+    mean, tail, other = lines_of(page, "reward")
+    assert (mean["x"], mean["y"]) == ([1, 2, 3], [0.25, 0.5, 0.75])
+    assert (mean["low"], mean["high"]) == ([0, 0.25, 0.5], [0.5, 0.75, 1])
+    assert tail == {"setting": 0, "x": [3, 4], "y": [1, 0.9], "is_alone": True}
+    assert other == {"setting": 1, "x": [1, 2, 3], "y": [0, 0.1, 0.2]}
+
+
+def test_a_long_curve_keeps_its_spike_and_an_evaluation_is_drawn_once(page_of, tmp_path):
+    results = [
+        {"training_iteration": n, "critic/score/mean": {700: 9.0, 5: math.inf}.get(n, 0.5)}
+        | {"evaluation/iteration": n // 500 * 500, "evaluation/score/mean": n // 500 / 4}
+        for n in range(1, 1001)
     ]
-    positions = [page.text.index(text) for text in expected]
-    assert positions == sorted(positions)
-    assert page.text.count("order 417") == 1
+    page = page_of(write_trial(tmp_path / "run", {}, results))
+    [reward], [held_out] = lines_of(page, "reward"), lines_of(page, "eval")
+    assert len(reward["x"]) == 400 and max(reward["y"]) < max(reward["high"]) == 9
+    assert (held_out["x"], held_out["y"]) == ([0, 500, 1000], [0, 0.25, 0.5])
 
 
-def test_a_large_run_is_sampled_and_says_so(page_of, monkeypatch):
-    monkeypatch.setattr(rollouts, "_MAX_ITERATIONS", 2)
-    monkeypatch.setattr(rollouts, "_CHARACTERS_PER_PAGE", 1000)
-    rows = [episode(group, 0, "x" * 30_000) for group in range(3)]
-    text = page_of({f"iteration_00000{n}": rows for n in (1, 2, 3)}).text
-    assert "2 of 3 iterations" in text and "1 of 3 groups" in text
-    assert "Iteration 3" in text and "Iteration 2" not in text
-    assert "10,000 characters left out" in text
+def test_a_small_run_is_held_whole_also_without_references(page_of, tmp_path):
+    tool_use = episode(1, 0, "Let me look.", later=[("tool", "order 417"), ("assistant", "Bo")])
+    released = [episode(0, 0, "wrong", 0.0), episode(0, 1), tool_use, dict(tool_use)]
+    for row in released:
+        del row["reference"], row["thumbnails"]
+    files = {f"iteration_{n:06d}": released for n in range(1, 46)}
+    page = page_of(write_trial(tmp_path / "run", files))
+    assert data_in(page, "rollout")["coverage"].endswith("all that was recorded: 135 episodes.")
+    first, second, *_ = groups_in(page)
+    assert [each["turns"] for each in first["episodes"]] == [[{"text": "Ada"}], [{"text": "wrong"}]]
+    assert [turn["text"] for turn in second["episodes"][0]["turns"]] == [
+        *("Let me look.", "order 417", "Bo")
+    ]
+
+
+def test_a_file_beyond_its_share_gets_the_room_that_others_leave(page_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(document, "ROLLOUT_BYTES", 20_000)
+    large = [episode(group, 0, "x" * 1000) for group in range(12)]
+    files = {"iteration_000001": [episode(0, 0)], "iteration_000002": large}
+    assert len(groups_in(page_of(write_trial(tmp_path / "run", files)))) == 13
+
+
+def test_a_large_run_is_sampled_within_the_budget_and_says_so(page_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(document, "ROLLOUT_BYTES", 50_000)
+    rows = [episode(group, 0, "é<" * 15_000) for group in range(3)]
+    files = {f"iteration_{n:06d}": rows for n in range(1, 61)}
+    files |= {"evaluation/iteration_000000": rows, "evaluation/iteration_000060": None}
+    empty = page_of(write_trial(tmp_path / "empty", {})).stat().st_size
+    page = page_of(write_trial(tmp_path / "run", files))
+    assert 45_000 < page.stat().st_size - empty < 50_500
+    data, groups = data_in(page, "rollout"), groups_in(page)
+    held = {file["iteration"] for file in data["files"] if file["split"] == "training"}
+    assert {1, 15, 30, 45, 60} <= held
+    assert f"from {len(held)} of 60 training iterations and 1 of 2 evaluations" in data["coverage"]
+    assert f"{len(groups)} of their {3 * len(data['files'])} groups" in data["coverage"]
+    assert "29,200 characters left out" in groups[0]["episodes"][0]["turns"][0]["text"]
+    assert data["problems"] == ["The file of run, evaluation iteration 60 cannot be read."]
+
+
+def test_a_large_sweep_keeps_its_best_within_the_budget_and_says_so(page_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(document, "OVERVIEW_BYTES", 5000)
+    rewards = {(n / 1000, 1): [0, n / 100] for n in range(1, 41)}
+    page = page_of(write_seeds(tmp_path / "sweep", rewards))
+    data = data_in(page, "report")
+    assert len(document.embedded(data)) < 5000 and "stop after 15 runs" in data["omitted"]
+    [comparison] = data["comparisons"]
+    assert comparison["settings"][-1]["name"] == "lr=0.04" and "lr=0.04" in comparison["headline"]

@@ -29,7 +29,9 @@ def write_page(runs: Sequence[Run], file: Path) -> None:
         "img-src data:; base-uri 'none'; form-action 'none'"
     )
     comparisons = compare(runs)
-    names = {run: name for each in comparisons for run, name in zip(each.runs, each.names, strict=True)}
+    names = {
+        run: name for each in comparisons for run, name in zip(each.runs, each.names, strict=True)
+    }
     page = Template(_asset("page.html")).substitute(
         policy=policy,
         style=style,

@@ -33,7 +33,7 @@ _DETAILS = tuple(
 def overview_data(comparisons: Sequence[Comparison], budget: int) -> dict[str, Any]:
     runs = [run for comparison in comparisons for run in comparison.runs]
     names = [run.sweep.name if run.sweep and run.trial else run.name for run in runs]
-    heading = {"title": _few(names), "facts": _facts(runs)}
+    heading = {"title": _few(names), "facts": _facts(comparisons, runs)}
     for detail in _DETAILS:
         shown = comparisons[: detail.items]
         data = heading | {
@@ -50,12 +50,12 @@ def _few(names: Iterable[str]) -> str:
     return listed([abridged(name, _NAME_LENGTH) for name in dict.fromkeys(names)], _MAX_NAMES)
 
 
-def _facts(runs: Sequence[Run]) -> list[str]:
+def _facts(comparisons: Sequence[Comparison], runs: Sequence[Run]) -> list[str]:
     algorithms = [run.sweep.algorithm for run in runs if run.sweep and run.sweep.algorithm]
     subjects = [run.config.get("model_id") or run.config.get("env") for run in runs]
     paths = [PurePath(subject) for subject in subjects if isinstance(subject, str)]
     models = [path.name if path.is_absolute() else str(path) for path in paths]
-    count = counted(len(runs), "run") if len(runs) > 1 else ""
+    count = counted(len(runs), "run") if len(runs) > 1 else comparisons[0].statuses[0]
     return [*(_few(names) for names in (algorithms, models) if names), *filter(None, [count])]
 
 
@@ -97,9 +97,12 @@ class _Section:
             "events": comparison.events[: self._detail.items],
         }
         if len(comparison.runs) == 1 and not comparison.headline:
-            status = [["status", text] for text in comparison.statuses if text]
-            return data | {"tiles": [*comparison.summary(), *status]}
-        return data | self._tables() | {"headline": comparison.headline, "verdicts": comparison.verdicts}
+            return data | {"tiles": comparison.summary()}
+        return (
+            data
+            | self._tables()
+            | {"headline": comparison.headline, "verdicts": comparison.verdicts}
+        )
 
     def _charts(self, columns: Sequence[Column]) -> list[dict[str, Any]]:
         charts = (chart(self._rows, column, self._detail.points) for column in columns)
@@ -122,7 +125,7 @@ class _Section:
             sentences.append("A thin line is one run, where it is not part of a mean.")
         if any(run.num_points > self._detail.points for run in self._comparison.runs):
             sentences.append(f"Nearby {unit}s are averaged, and the band keeps their extremes.")
-        return " ".join([f"By {unit}.", *sentences]) if charts else None
+        return " ".join([f"The horizontal axis counts {unit}s.", *sentences]) if charts else None
 
     def _tables(self) -> dict[str, Any]:
         comparison = self._comparison
@@ -139,7 +142,10 @@ class _Section:
         heading, *cells = zip(*comparison.row_table(), strict=True)
         by_row = dict(zip(comparison.rows, cells, strict=True))
         settings = [heading, *(by_row[row] for row in self._rows)]
-        return {"table": {"cells": settings, "colours": list(range(len(self._rows)))}, "trials": trials}
+        return {
+            "table": {"cells": settings, "colours": list(range(len(self._rows)))},
+            "trials": trials,
+        }
 
     def _last_values(self) -> dict[str, Any] | None:
         rows, end = self._comparison.detail_rows(), self._detail.items + 1

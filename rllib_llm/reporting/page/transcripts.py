@@ -85,10 +85,10 @@ def _turns(episode: Row) -> Iterator[dict[str, Any]]:
     for number, own in enumerate(contexts.values(), 1):
         heading = f"Context {number} of {len(contexts)}" if len(contexts) > 1 else None
         for message in own:
-            calls = message.get("tool_calls")
+            calls, role = message.get("tool_calls"), str(message.get("role"))
             yield {
                 "heading": heading if message is own[0] else None,
-                "role": f"{message.get('role')}{', not sampled here' * bool(message.get('is_given'))}",
+                "role": f"{role}, not sampled here" if message.get("is_given") else role,
                 "text": message.get("content") or (json.dumps(calls) if calls else ""),
             }
 

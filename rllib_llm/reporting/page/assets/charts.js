@@ -98,7 +98,7 @@ function drawChart(plot, chart, legend) {
       shape(`polyline.${looks(line.setting)}${line.is_alone ? ".alone" : ""}`, {
         points: points(line.x, line.y).join(" "),
       }),
-      line.x.length <= MAX_DOTS && line.x.map((_, at) => dot(line, at, 2.5)),
+      (steps.length <= MAX_DOTS || line.x.length === 1) && line.x.map((_, at) => dot(line, at, 2.5)),
     ]),
     cursor,
   );
