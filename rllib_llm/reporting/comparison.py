@@ -107,6 +107,14 @@ class Comparison:
     def best(self) -> Row | None:
         return self._order[0] if self._order else None
 
+    @property
+    def top_run(self) -> Run | None:
+        """The run of the best setting that ended highest."""
+        if self.best is None or (column := self.ranking) is None:
+            return None
+        choose = max if self.mode == "max" else min
+        return choose(self.best.counted_runs, key=lambda run: run.value_at(column))
+
     def row_table(self) -> list[list[str]]:
         """Columns of text with a cell for each row. The metric that ranks them comes first."""
         rows = self.rows

@@ -16,6 +16,7 @@ from rllib_llm.reporting.experiment import Experiment, TrialRecord
 from rllib_llm.reporting.flatten import flatten
 from rllib_llm.reporting.line_table import LineTable
 from rllib_llm.reporting.live import status_line, sweep_table
+from rllib_llm.reporting.logs.sweep import meets
 from rllib_llm.reporting.profile import Column
 from rllib_llm.reporting.screen import Screen, paragraph
 from rllib_llm.reporting.trial_errors import failures, lost_a_process, user_message
@@ -47,6 +48,8 @@ class ExperimentConsole:
     def tick(self) -> None:
         """Redraws the live area. It is called several times a second."""
         experiment, screen, now = self.experiment, self._screen, time.monotonic()
+        if experiment.records and self._is_new("record"):
+            experiment.write_record()
         if self._level == 0 or not experiment.records:
             return
         if self._is_new("header"):
@@ -58,7 +61,8 @@ class ExperimentConsole:
             return
         self._redrawn_at = now
         if experiment.is_sweep:
-            lines = sweep_table(experiment, screen.full_width, max(3, screen.height - 4))
+            rows = max(3, screen.height - 4)
+            lines = sweep_table(experiment, experiment.leader(), screen.full_width, rows)
         else:
             [record] = experiment.records.values()
             lines = [status_line(experiment, record, now - self._last_result_at, screen.width)]
@@ -77,8 +81,16 @@ class ExperimentConsole:
             if settings and self._is_new(("settings", record.number, settings)):
                 self._screen.show([summary.labelled(f"Trial {record.number}", settings)])
 
-    def result(self, record: TrialRecord, result: Mapping[str, Any]) -> None:
-        values = self.experiment.add_result(record, result)
+    def result(self, record: TrialRecord, result: Mapping[str, Any], is_stopped: bool) -> None:
+        """`is_stopped` says that the scheduler has decided to end the trial here."""
+        experiment = self.experiment
+        values = experiment.add_result(record, result)
+        # A time budget ends a trial by replacing its criteria.
+        is_overdue = record.trial.stopping_criterion == {"training_iteration": 0}
+        if is_stopped or (
+            is_overdue and experiment.is_sweep and not meets(experiment.stop, values)
+        ):
+            experiment.end_early(record, is_stopped)
         self._last_result_at, self._redrawn_at = time.monotonic(), 0.0
         notes = [note for note in _notes(values) if self._is_new(("note", note))]
         errors = [note for note in notes if note.startswith("error:")]
@@ -89,8 +101,19 @@ class ExperimentConsole:
                 for line in paragraph(tag, message, self._screen.width, "yellow")
             ]
             self._screen.show([*self._result_lines(record, len(remarks)), *remarks])
+        if is_stopped:
+            self._show_stop(record)
+        for copy in experiment.new_copies():
+            self._show_event(str(copy))
         for error in errors:
             self._screen.show_error(f"error: {self._about(record)}{error[len('error:') :].strip()}")
+
+    def trial_completed(self, record: TrialRecord) -> None:
+        record.unfinished = False
+        # HyperBand also stops trials while they are paused, with no last result to mark.
+        if self.experiment.scheduler and not record.trial.last_result.get("done"):
+            self.experiment.end_early(record, is_by_scheduler=True)
+            self._show_stop(record)
 
     def trial_failed(self, record: TrialRecord, retry: str | None = None) -> None:
         """`retry` says how the trial goes on, if it does."""
@@ -118,10 +141,19 @@ class ExperimentConsole:
             # No callback hears of an error in a trial that was already stopping.
             if len(failures(record.trial)) > record.failures_shown:
                 self.trial_failed(record)
-        if self._level > 0 and experiment.is_sweep:
-            table = sweep_table(experiment, screen.full_width, len(experiment.records))
-            screen.show([Text(), *table])
-        screen.show([*([Text()] if self._level > 0 else []), *summary.closing(experiment)])
+        if experiment.is_sweep:
+            screen.show(summary.closing_of_sweep(experiment, self._level, screen.full_width))
+        else:
+            screen.show([*([Text()] if self._level > 0 else []), *summary.closing(experiment)])
+
+    def _show_stop(self, record: TrialRecord) -> None:
+        iteration = record.latest.get("training_iteration", 0)
+        self._show_event(f"{self._name(record)} was stopped at iteration {iteration}.")
+
+    def _show_event(self, sentence: str) -> None:
+        if self._level > 0:
+            tag = f"{self.experiment.scheduler}:"
+            self._screen.show(paragraph(tag, sentence, self._screen.width, "cyan"))
 
     def _result_lines(self, record: TrialRecord, lines_taken: int) -> list[Text]:
         experiment, width = self.experiment, self._screen.width
@@ -159,10 +191,15 @@ class ExperimentConsole:
                 if key not in keys and self._is_new(("missing", key)):
                     nearest = did_you_mean(key, keys)
                     yield "hint:", f"No result has had {key!r}, so it cannot stop the run.{nearest}"
-        config = result.get("config") or record.trial.config
-        for hint in record.hints.update(record.latest, config):
+        for hint in record.hints.update(record.latest, record.reported_config):
+            record.hints_given.append(hint)
             if self._is_new(("hint", hint.name)):
-                yield hint.tag, f"{self._about(record)}{hint}"
+                about = f"{self._name(record)}: " if self.experiment.is_sweep else ""
+                yield hint.tag, f"{about}{hint}"
+
+    def _name(self, record: TrialRecord) -> str:
+        settings = self.experiment.describe_settings(record)
+        return f"Trial {record.number}" + (f" ({settings})" if settings else "")
 
     def _about(self, record: TrialRecord) -> str:
         return f"Trial {record.number}: " if self.experiment.is_sweep else ""

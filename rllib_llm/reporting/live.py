@@ -4,8 +4,9 @@ from rich.text import Text
 
 from rllib_llm.reporting.curation import short_label
 from rllib_llm.reporting.experiment import Experiment, TrialRecord
-from rllib_llm.reporting.formats import format_setting, format_value, sparkline
+from rllib_llm.reporting.formats import format_value, sparkline
 from rllib_llm.reporting.grid import grid
+from rllib_llm.reporting.naming import short_key
 from rllib_llm.reporting.profile import Column
 from rllib_llm.reporting.progress import read_progress
 from rllib_llm.reporting.stopping import PROGRESS_COLUMNS
@@ -36,9 +37,11 @@ def status_line(experiment: Experiment, record: TrialRecord, seconds: float, wid
     return line
 
 
-def sweep_table(experiment: Experiment, width: int, max_rows: int) -> list[Text]:
-    """When there are too many trials, the best and the running ones are shown."""
-    everyone, best = list(experiment.records.values()), experiment.best()
+def sweep_table(
+    experiment: Experiment, best: TrialRecord | None, width: int, max_rows: int | None = None
+) -> list[Text]:
+    """A live table has `max_rows`, and prefers the best and the running trials."""
+    everyone, is_live = list(experiment.records.values()), max_rows is not None
     by_interest = sorted(everyone, key=lambda r: (r is not best, r.status != "running"))
     records = sorted(by_interest[:max_rows], key=lambda record: record.number)
     line = experiment.line
@@ -47,13 +50,11 @@ def sweep_table(experiment: Experiment, width: int, max_rows: int) -> list[Text]
         cells = (column.text({**record.latest, **record.progress}) for record in records)
         return [plain(short_label(column).label), *cells]
 
-    settings = [
-        [plain(key, 24), *(plain(format_setting(r.setting(key)), 24) for r in records)]
-        for key in experiment.varied_keys()
-    ]
+    texts = {key: experiment.setting_texts(key) for key in experiment.varied_keys()}
+    settings = [[short_key(key), *(texts[key][record] for record in records)] for key in texts]
     essential = [line.step, *line.headlines, *(c for c in line.totals if c in line.pinned)]
     extras = [c for c in (*line.metrics, *line.totals) if c not in essential]
-    progress = PROGRESS_COLUMNS if any(record.progress for record in records) else ()
+    progress = PROGRESS_COLUMNS if is_live and any(r.progress for r in records) else ()
     columns = [
         ["trial", *(f"{r.number}{'*' if r is best else ''}" for r in records)],
         ["status", *map(_activity, records)],
@@ -70,7 +71,7 @@ def sweep_table(experiment: Experiment, width: int, max_rows: int) -> list[Text]
         expendable=[
             *reversed(range(first_extra, first_progress)),
             *range(first_progress, trend + 1),
-            *reversed(range(3, 2 + len(settings))),
+            *reversed(range(3, 2 + len(settings)) if is_live else ()),
         ],
         row_styles={
             row: "bold" if record is best else _STATUS_STYLES.get(record.status, "")
@@ -85,5 +86,5 @@ def sweep_table(experiment: Experiment, width: int, max_rows: int) -> list[Text]
 def _activity(record: TrialRecord) -> str:
     progress = read_progress(record.trial.path) if record.status == "running" else None
     if progress is None or progress.total <= 0:
-        return record.status
+        return plain(record.status)
     return f"{plain(progress.phase, 10)} {progress.done / progress.total:4.0%}"

@@ -62,6 +62,8 @@ class CuratedReporter(tune.Callback):
             mode=self._mode or mode,
             planned_trials=total_num_samples or 1,
             chosen_profile=self._profile,
+            scheduler=self._run.scheduler_name(),
+            shares_weights=self._run.shares_weights(),
         )
         self._console = ExperimentConsole(experiment, self.verbosity)
 
@@ -77,12 +79,14 @@ class CuratedReporter(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
     ) -> None:
-        self._console.result(self._record(trials, trial), result)
+        self._run.add_columns(trial, result)
+        is_stopped = self._run.is_stopped_by_scheduler(result)
+        self._console.result(self._record(trials, trial), result, is_stopped)
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        self._record(trials, trial).unfinished = False
+        self._console.trial_completed(self._record(trials, trial))
 
     def on_trial_recover(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any

@@ -3,17 +3,23 @@
 import contextlib
 import sys
 from collections import Counter
+from collections.abc import Iterator
 
 from rich.text import Text
 
 from rllib_llm.checkpoint.model_folder import MODEL_FOLDER, why_not_final
+from rllib_llm.reporting.comparison import Comparison
 from rllib_llm.reporting.experiment import Experiment, TrialRecord
-from rllib_llm.reporting.formats import counted, format_setting, format_value
+from rllib_llm.reporting.formats import counted, format_setting, format_value, listed
+from rllib_llm.reporting.live import sweep_table
+from rllib_llm.reporting.report import seeds_table, wrapped
+from rllib_llm.reporting.screen import MAX_WIDTH
 from rllib_llm.reporting.text import plain
 from rllib_llm.reporting.tune_internals import experiment_folder_of, folder_of
 
 _BEFORE_TRAINING = {"evaluation/score/mean": "evaluation/initial_score/mean"}
 _LABEL_WIDTH = 9
+_MAX_LISTED = 12
 
 
 def header(experiment: Experiment, width: int) -> list[Text]:
@@ -37,18 +43,52 @@ def header(experiment: Experiment, width: int) -> list[Text]:
 
 
 def closing(experiment: Experiment) -> list[Text]:
-    records = list(experiment.records.values())
-    if not experiment.is_sweep:
-        return [_outcome(experiment, records[0]), *_scores_and_files(experiment, records[0])]
+    [record] = experiment.records.values()
+    return [_outcome(experiment, record), *_scores_and_files(experiment, record)]
+
+
+def closing_of_sweep(experiment: Experiment, level: int, width: int) -> list[Text]:
+    records = sorted(experiment.records.values(), key=lambda record: record.number)
+    runs = experiment.runs()
+    comparison = Comparison(list(runs), experiment.profile) if runs else None
+    top = runs[comparison.top_run] if comparison and comparison.top_run else None
+    lines = []
+    if level > 0:
+        lines += [Text(), *sweep_table(experiment, top, width), Text()]
+        if comparison and comparison.has_seeds:
+            lines += [*seeds_table(comparison, width), Text()]
     statuses = Counter(record.status for record in records)
     tally = ", ".join(f"{count} {status}" for status, count in statuses.items())
-    lines = [Text(f"{counted(len(records), 'trial')}: {tally}", "bold")]
-    best = experiment.best()
-    if best is None:
+    lines.append(Text(plain(f"{counted(len(records), 'trial')}: {tally}"), "bold"))
+    lines += _shared_hints(records, width)
+    if not (comparison and comparison.best and top):
         return [*lines, labelled("Results", str(experiment_folder_of(records[0].trial)))]
-    settings = experiment.describe_settings(best)
-    lines.append(labelled("Best", f"trial {best.number}" + (f": {settings}" if settings else "")))
-    return [*lines, *_scores_and_files(experiment, best)]
+    settings = experiment.describe_settings(top)
+    trial = f"trial {top.number}" + (f": {settings}" if settings else "")
+    findings = [line for text in comparison.verdicts for line in _paragraph("", text, width)]
+    if len(comparison.best.counted_runs) == 1:
+        lines += [labelled("Best", trial), *findings]
+    else:
+        best = f"{comparison.best.label}: " if len(comparison.rows) > 1 else ""
+        lines += [labelled("Best" if best else "Mean", best + comparison.best_score), *findings]
+        lines.append(labelled("Top seed", trial))
+    return [*lines, *_scores_and_files(experiment, top)]
+
+
+def _shared_hints(records: list[TrialRecord], width: int) -> Iterator[Text]:
+    """A hint was printed for the first trial that got it. This names all of them."""
+    trials: dict[str, list[str]] = {}
+    for record in records:
+        for hint in filter(lambda hint: hint.is_warning, record.hints_given):
+            trials.setdefault(hint.name.replace("_", " "), []).append(str(record.number))
+    for position, (name, numbers) in enumerate(trials.items()):
+        which = f"trial{'s' * (len(numbers) > 1)} {listed(numbers, _MAX_LISTED)}"
+        yield from _paragraph("" if position else "Hints", f"{name}: {which}", width)
+
+
+def _paragraph(label: str, text: str, width: int) -> list[Text]:
+    first, *rest = wrapped(text, min(width, MAX_WIDTH) - _LABEL_WIDTH)
+    return [labelled(label, first.plain), *(labelled("", line.plain) for line in rest)]
 
 
 def labelled(label: str, content: str, width: int | None = None) -> Text:

@@ -2,19 +2,29 @@
 
 import gc
 import pkgutil
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ray import tune
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.experimental.output import ProgressReporter
+from ray.tune.logger import CSVLoggerCallback
 from ray.tune.progress_reporter import TuneReporterBase
 from ray.tune.registry import TRAINABLE_CLASS, _global_registry
 from ray.tune.result import DEFAULT_METRIC
-from ray.tune.schedulers import TrialScheduler
+from ray.tune.schedulers import (
+    ASHAScheduler,
+    FIFOScheduler,
+    PopulationBasedTraining,
+    TrialScheduler,
+)
+from ray.tune.utils import flatten_dict
 from ray.tune.utils.log import set_verbosity
 
+from rllib_llm.reporting.progress_table import parse, widened
 from rllib_llm.storage import Folder
 
 _PRINTING_METHODS = (
@@ -42,6 +52,9 @@ class TuneRun:
         )
         callbacks = self._controller._callbacks._callbacks if self._controller else []
         self._reporters = [each for each in callbacks if isinstance(each, ProgressReporter)]
+        self._tables = [each for each in callbacks if isinstance(each, CSVLoggerCallback)]
+        self._scheduler: Any = self._controller and self._controller.scheduler_alg
+        self._num_stopped = self._count_stopped()
         self._older_reporters = [each for each in found if isinstance(each, TuneReporterBase)]
 
     def silence(self) -> None:
@@ -66,6 +79,37 @@ class TuneRun:
         metric = run._metric or run.scheduler_alg.metric
         # A scheduler without a metric fills in Tune's placeholder.
         return metric if isinstance(metric, str) and metric != DEFAULT_METRIC else None, mode
+
+    def scheduler_name(self) -> str | None:
+        names = {ASHAScheduler: "ASHA", PopulationBasedTraining: "PBT", FIFOScheduler: None}
+        kind = type(self._scheduler or FIFOScheduler())
+        return names.get(kind, kind.__name__.removesuffix("Scheduler"))
+
+    def shares_weights(self) -> bool:
+        return isinstance(self._scheduler, PopulationBasedTraining)
+
+    def is_stopped_by_scheduler(self, result: Mapping[str, Any]) -> bool:
+        """It must be asked about every result. Reaching the scheduler's `max_t` is a normal end."""
+        before, self._num_stopped = self._num_stopped, self._count_stopped()
+        if not result.get("done") or self._num_stopped == before:
+            return False
+        state = vars(self._scheduler)
+        limit = state.get("_max_t", state.get("_max_t_attr"))
+        return limit is None or flatten_dict(result).get(state.get("_time_attr"), 0) < limit
+
+    def _count_stopped(self) -> int:
+        median_rule = getattr(self._scheduler, "_stopped_trials", ())
+        return int(getattr(self._scheduler, "_num_stopped", len(median_rule)))
+
+    def add_columns(self, trial: Trial, result: Mapping[str, Any]) -> None:
+        """Tune's progress.csv would keep the columns of the first result, and drop later ones."""
+        for writer in filter(None, (table._trial_csv.get(trial) for table in self._tables)):
+            keys = flatten_dict({key: value for key, value in result.items() if key != "config"})
+            if keys.keys() - set(writer.fieldnames):
+                file = Path(trial.local_path, "progress.csv")
+                header, *rows = parse(file.read_bytes())
+                writer.fieldnames = list(dict.fromkeys([*header, *map(str, keys)]))
+                file.write_bytes(widened(rows, writer.fieldnames))  # Tune has it open to append.
 
     def cancel_next_iteration(self, trial: Trial) -> bool:
         """Leaves a trial idle after `on_trial_save`. False if it was not about to train."""
@@ -93,6 +137,14 @@ class TuneRun:
 
 def folder_of(trial: Trial) -> Folder:
     return Folder(trial.storage.storage_filesystem, trial.storage.trial_fs_path)
+
+
+def source_of_weights(trial: Trial) -> tuple[str, int] | None:
+    """The name of the trial folder that holds its latest checkpoint, and that one's iteration."""
+    latest = trial.latest_checkpoint_result
+    if latest is None or latest.checkpoint is None:
+        return None
+    return Path(latest.checkpoint.path).parent.name, latest.metrics.get("training_iteration", 0)
 
 
 def experiment_folder_of(trial: Trial) -> Folder:

@@ -30,7 +30,13 @@ def on_differences(order: Sequence[Row], metric: Column, mode: str, tried: int) 
         yield f"{counted(rest, 'more setting')} came further behind."
     if tried > 2 and any("±" in sentence for sentence in sentences):
         yield f"These margins are 95% intervals, widened for picking the best of {tried}."
-    if any(run.shares_weights for row in order for run in row.runs):
+    populations = {run.sweep for row in order for run in row.runs if run.shares_weights}
+    if any(sweep and sweep.early_ends is not None and not sweep.copies for sweep in populations):
+        yield (
+            "PBT made no copy. It needs several trials alive at once, which max_concurrent_trials "
+            "can prevent, and a perturbation_interval that ends before they do."
+        )
+    elif populations:
         yield (
             "PBT's trials share weights, so they are not independent seeds. A score belongs to a "
             "trial's whole history, and not to the settings that it ended with."

@@ -10,7 +10,7 @@ from pathlib import Path
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.logs.json_lines import read_json_lines
 from rllib_llm.reporting.logs.run import Run
-from rllib_llm.reporting.logs.sweep import read_sweep, settle
+from rllib_llm.reporting.logs.sweep import Copy, read_sweep, settle
 from rllib_llm.reporting.logs.tables import read_table
 
 # A trial's folder holds the same run several times. The first of these says most.
@@ -42,6 +42,20 @@ def _add_sweeps(runs: Sequence[Run]) -> None:
                 run.sweep = sweep
                 if "training_iteration" in run.series:  # metrics.jsonl has keys of its own.
                     run.objective = sweep.metric, sweep.mode
+                if sweep.early_ends is None:
+                    _date_copies(run, [c for c in sweep.copies if c.trial == run.trial.number])
+
+
+def _date_copies(run: Run, copies: list[Copy]) -> None:
+    """PBT's own log is one iteration behind for the trial whose result set off the copy."""
+    since_restore = run.series.get("iterations_since_restore", [])
+    restarts = [index for index, count in enumerate(since_restore) if index and count == 1]
+    for copy in copies:
+        found = next((i for i in restarts if 0 <= run.steps[i - 1] - copy.iteration <= 1), None)
+        if found is not None:
+            restarts.remove(found)
+            copy.iteration = int(run.steps[found - 1])
+            copy.donor_iteration = int(run.steps[found]) - 1
 
 
 def _runs_at(given: str) -> list[Run]:

@@ -14,7 +14,7 @@ from rllib_llm.reporting.logs.run import EVALUATED_AT, Run
 from rllib_llm.reporting.profile import Column
 
 SCORE = Column("eval", "evaluation/score/mean")
-_COLUMNS = ("group_id", "episode_id", "prompt", "messages", "score")
+_COLUMNS = ("group_id", "episode_id", "prompt", "messages", "score", "length_penalty", "error")
 
 
 def prompt_scores(run: Run, step: float | None) -> dict[Hashable, float]:
@@ -27,25 +27,29 @@ def prompt_scores(run: Run, step: float | None) -> dict[Hashable, float]:
         scores = _read(file, file.stat().st_mtime_ns) if file else {}
     except (DataError, OSError):
         return {}
-    everything = [score for group in scores.values() for score in group]
-    if not everything or not math.isclose(
-        fmean(everything), run.value_at(SCORE, step), rel_tol=1e-5, abs_tol=1e-6
-    ):
-        return {}
-    return {prompt: fmean(group) for prompt, group in scores.items()}
+    reported = run.value_at(SCORE, step)
+    return scores if scores and math.isclose(fmean(scores.values()), reported, abs_tol=1e-6) else {}
 
 
 @functools.lru_cache(maxsize=32)  # The best setting's files are needed for each rival.
-def _read(file: Path, version: int) -> dict[Hashable, list[float]]:
-    scores: dict[Hashable, list[float]] = {}
+def _read(file: Path, version: int) -> dict[Hashable, float]:
+    scores: dict[Hashable, float] = {}
     seen = Counter[int]()
     groups = rollout_files.grouped(rollout_files.read_rows(file, _COLUMNS))
+    # As in the reported mean, an episode that failed gets the lowest score.
+    known = (_score(row) for rows in groups.values() for row in rows if row["score"] is not None)
+    floor = min([0.0, *known])
     for episodes in groups.values():
         question = hash(_question(episodes[0]))
         seen[question] += 1
-        if scored := [row["score"] for row in episodes if row["score"] is not None]:
-            scores[question, seen[question]] = scored
+        if judged := [row for row in episodes if row["score"] is not None or row["error"]]:
+            group = (floor if row["score"] is None else _score(row) for row in judged)
+            scores[question, seen[question]] = fmean(group)
     return scores
+
+
+def _score(row: rollout_files.Row) -> float:
+    return float(row["score"] - (row["length_penalty"] or 0.0))
 
 
 def _question(row: rollout_files.Row) -> str:

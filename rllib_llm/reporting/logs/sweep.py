@@ -61,8 +61,8 @@ class Sweep:
     shares_weights: bool = False
     trials: dict[str, TrialFacts] = field(default_factory=dict)
     """By the name of the folder."""
-    stopped: list[int] | None = None
-    """The trials that the scheduler stopped, if the reporter was there to see it."""
+    early_ends: dict[str, Status] | None = None
+    """The trials that a scheduler or a time budget ended, if the reporter was there to see it."""
     copies: list[Copy] = field(default_factory=list)
 
     @property
@@ -71,7 +71,7 @@ class Sweep:
 
     def record(self) -> bytes:
         """What Tune's own files do not say."""
-        keys = ("metric", "mode", "scheduler", "shares_weights", "stopped")
+        keys = ("metric", "mode", "scheduler", "shares_weights", "early_ends")
         content = {key: getattr(self, key) for key in keys}
         copies = [asdict(copy) for copy in self.copies]
         return json.dumps({"format_version": 1, **content, "copies": copies}, indent=1).encode()
@@ -80,7 +80,7 @@ class Sweep:
         with contextlib.suppress(*_UNREADABLE):
             record = json.loads(content)
             copies = [Copy(**copy) for copy in record["copies"]]
-            self.stopped, self.copies = list(map(int, record["stopped"])), copies
+            self.early_ends, self.copies = dict(record["early_ends"]), copies
             self.metric, self.mode = record["metric"], record["mode"]
             self.scheduler, self.shares_weights = record["scheduler"], record["shares_weights"]
 
@@ -120,10 +120,10 @@ def settle(sweep: Sweep, folder: Path, last: Mapping[str, Any]) -> TrialFacts | 
     is_done = last.get("done") in (True, "True")
     if meets(sweep.stop, last):
         facts.status = "finished"
-    elif sweep.stopped is not None and facts.number in sweep.stopped:
-        facts.status = "stopped"
+    elif sweep.early_ends and folder.name in sweep.early_ends:
+        facts.status = sweep.early_ends[folder.name]
     elif is_done:
-        facts.status = "stopped" if sweep.stop and sweep.stopped is None else "finished"
+        facts.status = "stopped" if sweep.stop and sweep.early_ends is None else "finished"
     return facts
 
 
