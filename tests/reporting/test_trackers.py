@@ -13,6 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from rllib_llm.reporting import TensorBoardLogger
 from rllib_llm.rollout.records import file_name
+from tests.reporting.results import language_model_result
 
 MARKUP = (
     "</pre></blockquote><img src=x> &lt; <!--\n\n```\n# a *b* [c](d) ![e](f)\n```\n\n"
@@ -71,7 +72,7 @@ def logged(tmp_path):
             for split in (split for split in files if iteration in files[split]):
                 file = tmp_path / "rollouts" / split / file_name(iteration)
                 file.write_bytes(b"PAR1") if reply is None else pq.write_table(table, file)
-            result = {"training_iteration": iteration, "sample": "{}", "done": iteration == last}
+            result = language_model_result(iteration, done=iteration == last)
             if iteration:
                 logger.log_trial_result(0, trial, result)
         logger.log_trial_end(trial)

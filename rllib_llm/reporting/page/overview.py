@@ -32,8 +32,7 @@ _DETAILS = tuple(
 
 def overview_data(comparisons: Sequence[Comparison], budget: int) -> dict[str, Any]:
     runs = [run for comparison in comparisons for run in comparison.runs]
-    names = [run.sweep.name if run.sweep and run.trial else run.name for run in runs]
-    heading = {"title": _few(names), "facts": _facts(comparisons, runs)}
+    heading = {"title": _title(runs), "facts": _facts(comparisons, runs)}
     for detail in _DETAILS:
         shown = comparisons[: detail.items]
         data = heading | {
@@ -44,6 +43,10 @@ def overview_data(comparisons: Sequence[Comparison], budget: int) -> dict[str, A
         if size_of(data) <= budget:
             break
     return data
+
+
+def _title(runs: Sequence[Run]) -> str:
+    return _few(run.sweep.name if run.sweep and run.trial else run.name for run in runs)
 
 
 def _few(names: Iterable[str]) -> str:
@@ -88,6 +91,7 @@ class _Section:
         comparison = self._comparison
         charts = self._charts(comparison.metrics)
         data = {
+            "title": _title(comparison.runs),
             "step": _unit(comparison),
             "settings": list(map(_legend_entry, self._rows)),
             "charts": charts,

@@ -36,8 +36,8 @@ def replies_due(trial: Trial, result: Mapping[str, Any]) -> dict[str, list[Reply
     iteration = result["training_iteration"]
     if iteration != 1 and iteration % INTERVAL and not result.get("done"):
         return {}
-    # Only our algorithms report a sample, and another's `rollout_dir` may mean anything.
-    if "sample" not in result:
+    # Only our algorithms count tokens, and another's `rollout_dir` may mean anything.
+    if "num_tokens_lifetime" not in result:
         return {}
     folder = rollout_folder(trial.config.get("rollout_dir"), folder_of(trial))
     assert folder is not None

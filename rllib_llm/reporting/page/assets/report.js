@@ -84,6 +84,7 @@ function showReport(report, rollouts) {
   fill(byId("subtitle"), report.facts.map((fact) => make("span", fact)));
   const tile = ([label, value]) => make("div.card", make("dt", label), make("dd", value));
   const parts = report.comparisons.map((each) => [
+    report.comparisons.length > 1 && make("h2.kind", each.title),
     each.tiles && make("dl.tiles", each.tiles.map(tile)),
     curves(each),
     each.table && comparison(each),
