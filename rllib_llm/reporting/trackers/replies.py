@@ -8,7 +8,7 @@ from ray.tune.experiment import Trial
 
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.excerpts import visible, without_middle
-from rllib_llm.reporting.logs.rollout_files import grouped, read_rows
+from rllib_llm.reporting.logs.rollout_files import Row, grouped, read_rows
 from rllib_llm.reporting.run_log import EVALUATION_FOLDER, rollout_folder
 from rllib_llm.reporting.tune_internals import folder_of
 from rllib_llm.rollout.records import file_name
@@ -62,10 +62,11 @@ def _newest(folder: Folder, iterations: range) -> list[Reply]:
     with folder.filesystem.open_input_file(folder.path_of(file_name(iteration))) as file:
         rows = read_rows(file, ("group_id", "episode_id", "score", *_TEXTS))
     firsts = [episodes[0] for episodes in grouped(rows).values()][:COUNT]
-    return [
-        Reply(iteration, *(_shown(row[name]) for name in _TEXTS), row["score"]) for row in firsts
-    ]
+    return [_reply(iteration, row) for row in firsts]
 
 
-def _shown(text: str | None) -> str:
-    return visible(without_middle(text or "", _MAX_CHARACTERS))
+def _reply(iteration: int, row: Row) -> Reply:
+    prompt, reply, reference = (
+        visible(without_middle(row[name] or "", _MAX_CHARACTERS)) for name in _TEXTS
+    )
+    return Reply(iteration, prompt, reply, reference, row["score"])

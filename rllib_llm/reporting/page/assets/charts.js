@@ -87,7 +87,9 @@ function drawChart(plot, chart, legend) {
       shape("line.rule", { x1: left, x2: right, y1: toY(level), y2: toY(level) }),
       shape("text", { x: left - 8, y: toY(level) + 4, "text-anchor": "end" }, labels[at]),
     ]),
-    marks.map((x, at) => shape("text", { x: toX(x), y: height - 6, "text-anchor": "middle" }, markLabels[at])),
+    marks.map((x, at) =>
+      shape("text", { x: toX(x), y: height - 6, "text-anchor": "middle" }, markLabels[at]),
+    ),
     lines
       .filter((line) => line.low)
       .map(({ setting, x, low, high }) => {
@@ -98,7 +100,8 @@ function drawChart(plot, chart, legend) {
       shape(`polyline.${looks(line.setting)}${line.is_alone ? ".alone" : ""}`, {
         points: points(line.x, line.y).join(" "),
       }),
-      (steps.length <= MAX_DOTS || line.x.length === 1) && line.x.map((_, at) => dot(line, at, 2.5)),
+      (steps.length <= MAX_DOTS || line.x.length === 1) &&
+        line.x.map((_, at) => dot(line, at, 2.5)),
     ]),
     cursor,
   );
@@ -114,7 +117,11 @@ function drawChart(plot, chart, legend) {
       .map((line) => [line, nearest(line.x, x)])
       .sort(([a, i], [b, j]) => b.y[j] - a.y[i]);
     const rule = shape("line.cursor", { x1: toX(x), x2: toX(x), y1: MARGIN.top, y2: bottom });
-    fill(cursor, rule, found.map(([line, at]) => dot(line, at, 4)));
+    fill(
+      cursor,
+      rule,
+      found.map(([line, at]) => dot(line, at, 4)),
+    );
     fill(
       tip,
       make("div.dim", `${legend.step} ${whole(x)}`),

@@ -12,7 +12,13 @@ function table(label, { cells: [heading, ...rows], colours }) {
       cell("th", "row", colours[at] != null && swatch(colours[at]), name),
       cells.map((text) => make("td", text)),
     );
-  const head = make("thead", make("tr", heading.map((text) => cell("th", "col", text))));
+  const head = make(
+    "thead",
+    make(
+      "tr",
+      heading.map((text) => cell("th", "col", text)),
+    ),
+  );
   const frame = make("div.scroll", make("table", head, make("tbody", rows.map(row))));
   return set(frame, { tabindex: 0, role: "region", "aria-label": label });
 }
@@ -25,21 +31,42 @@ function legendBar(settings, legend) {
       legend.events.dispatchEvent(new Event("change"));
     });
     const dashes = settings.length > 10 && swatch(position);
-    return make(`label.card.${looks(position)}`, box, dashes, make("span", name), note && make("span.dim", note));
+    return make(
+      `label.card.${looks(position)}`,
+      box,
+      dashes,
+      make("span", name),
+      note && make("span.dim", note),
+    );
   };
-  return set(make("div.legend", settings.map(entry)), { role: "group", "aria-label": "Curves to show" });
+  return set(make("div.legend", settings.map(entry)), {
+    role: "group",
+    "aria-label": "Curves to show",
+  });
 }
 
 function curves({ settings, step, charts, chart_groups: groups, caption, last_values: values }) {
-  const legend = { names: settings.map(({ name }) => name), step, hidden: new Set(), events: new EventTarget() };
-  const grid = (name, own) => make(name, own.map((chart) => chartCard(chart, legend)));
+  const legend = {
+    names: settings.map(({ name }) => name),
+    step,
+    hidden: new Set(),
+    events: new EventTarget(),
+  };
+  const grid = (name, own) =>
+    make(
+      name,
+      own.map((chart) => chartCard(chart, legend)),
+    );
   const more = () =>
     groups.map(({ title, charts: own }) => make("div", make("h3", title), grid("div.charts", own)));
   const titles = groups.map(({ title }) => title.toLowerCase()).join(", ");
   const folds = [
     groups.length > 0 &&
-      fold("details", [make("b", "More curves"), make("span.dim", titles)], () => make("div.more", more())),
-    values && fold("details", make("b", "Last values"), () => table("Last values", values), !charts.length),
+      fold("details", [make("b", "More curves"), make("span.dim", titles)], () =>
+        make("div.more", more()),
+      ),
+    values &&
+      fold("details", make("b", "Last values"), () => table("Last values", values), !charts.length),
   ];
   return section(
     charts.length ? "Curves" : "Values",
@@ -51,7 +78,11 @@ function curves({ settings, step, charts, chart_groups: groups, caption, last_va
 }
 
 function comparison({ table: main, headline, verdicts, trials, events }) {
-  const list = (sentences) => make("ul.lines", sentences.map((sentence) => make("li", sentence)));
+  const list = (sentences) =>
+    make(
+      "ul.lines",
+      sentences.map((sentence) => make("li", sentence)),
+    );
   const folds = [
     trials && fold("details", make("b", "Each run"), () => table("Each run", trials)),
     events.length > 0 &&
@@ -61,7 +92,8 @@ function comparison({ table: main, headline, verdicts, trials, events }) {
     "Comparison",
     make(
       "div.card",
-      (headline || verdicts.length > 0) && make("div.verdicts", headline && make("h3", headline), list(verdicts)),
+      (headline || verdicts.length > 0) &&
+        make("div.verdicts", headline && make("h3", headline), list(verdicts)),
       table("Comparison", main),
     ),
     folds.some(Boolean) && make("div.card.folds", folds),
@@ -74,14 +106,20 @@ function hintBox({ title, is_warning: isWarning, who, evidence, advice, places }
     `article.card.hint.${kind}`,
     make("div.facts", make("span.pill", kind), make("h3", title), who && make("span", who)),
     make("p", `${evidence} ${advice}`),
-    make("ul.facts", places.map((place) => make("li", place))),
+    make(
+      "ul.facts",
+      places.map((place) => make("li", place)),
+    ),
   );
 }
 
 function showReport(report, rollouts) {
   document.title = `${report.title} - ${document.title}`;
   fill(byId("title"), report.title);
-  fill(byId("subtitle"), report.facts.map((fact) => make("span", fact)));
+  fill(
+    byId("subtitle"),
+    report.facts.map((fact) => make("span", fact)),
+  );
   const tile = ([label, value]) => make("div.card", make("dt", label), make("dd", value));
   const parts = report.comparisons.map((each) => [
     report.comparisons.length > 1 && make("h2.kind", each.title),
@@ -89,7 +127,9 @@ function showReport(report, rollouts) {
     curves(each),
     each.table && comparison(each),
   ]);
-  const hints = report.hints.length ? report.hints.map(hintBox) : make("p.dim", "No known sign of trouble was found.");
+  const hints = report.hints.length
+    ? report.hints.map(hintBox)
+    : make("p.dim", "No known sign of trouble was found.");
   const omitted = report.omitted && make("p.caption", report.omitted);
   fill(byId("comparisons"), omitted, parts, section("Hints", hints));
   if (rollouts) showRollouts(rollouts);
@@ -105,7 +145,9 @@ function showReport(report, rollouts) {
   fill(byId("sections"), [...links.values()]);
   const warnings = report.hints.filter((hint) => hint.is_warning).length;
   if (warnings) {
-    byId("subtitle").append(set(make("a.pill.warning", counted(warnings, "warning")), { href: "#hints" }));
+    byId("subtitle").append(
+      set(make("a.pill.warning", counted(warnings, "warning")), { href: "#hints" }),
+    );
   }
   const dark = byId("dark");
   dark.checked = matchMedia("(prefers-color-scheme: dark)").matches;

@@ -9,7 +9,10 @@ function showRollouts(data) {
   const episodes = groups.flatMap((group) => group.episodes);
   const runNames = new Map(data.runs);
   const scores = episodes.map((episode) => episode.score).filter((score) => score != null);
-  const range = [scores.reduce((a, b) => Math.min(a, b), 0), scores.reduce((a, b) => Math.max(a, b), 0)];
+  const range = [
+    scores.reduce((a, b) => Math.min(a, b), 0),
+    scores.reduce((a, b) => Math.max(a, b), 0),
+  ];
   const form = byId("filters");
   const distinct = (items) => [...new Set(items)].sort((a, b) => (a < b ? -1 : 1));
   const offer = (name, values, label = String) => {
@@ -46,7 +49,10 @@ function showRollouts(data) {
     const count = matches.reduce((sum, match) => sum + match.episodes.length, 0);
     const share = `${whole(count)} of ${counted(episodes.length, "episode")} on this page`;
     fill(byId("count"), `${share}, in ${counted(matches.length, "group")}`);
-    fill(byId("groups"), !count && make("p.empty", "No episode on this page passes these filters."));
+    fill(
+      byId("groups"),
+      !count && make("p.empty", "No episode on this page passes these filters."),
+    );
     shown = 0;
     showMore();
   };
@@ -74,7 +80,8 @@ function matching(groups, wanted) {
     (looksIn("prompts") && has(episode.prompt)) ||
     (looksIn("errors") && has(episode.error));
   return groups.flatMap((group) => {
-    if (!isInFile(group.file) || (wanted.source != null && group.source !== wanted.source)) return [];
+    if (!isInFile(group.file) || (wanted.source != null && group.source !== wanted.source))
+      return [];
     const isFound =
       !wanted.pattern ||
       (looksIn("prompts") && has(group.prompt)) ||
@@ -101,18 +108,30 @@ function groupCard({ group, episodes }, run, range, pattern, isOpen) {
   const { split, iteration } = group.file;
   const all = group.episodes;
   const isTied = all.length > 1 && all[0].score != null && all[0].score === all.at(-1).score;
-  const facts = [`${split} iteration ${iteration}`, run, `${group.source}, row ${group.row ?? "?"}`];
+  const facts = [
+    `${split} iteration ${iteration}`,
+    run,
+    `${group.source}, row ${group.row ?? "?"}`,
+  ];
   const scores = [...new Set([all.findLast((e) => e.score != null)?.score, all[0].score])];
   const summary = [
     make(
       "span.about",
       make("span.question", marked(group.question, pattern)),
-      make("span.facts", facts.map((fact) => fact && make("span", fact))),
+      make(
+        "span.facts",
+        facts.map((fact) => fact && make("span", fact)),
+      ),
     ),
     make(
       "span.outcome",
       scoreStrip(all, range),
-      make("span.dim", "score ", scores.map((score) => number(score)).join(" to "), isTied && ", tied"),
+      make(
+        "span.dim",
+        "score ",
+        scores.map((score) => number(score)).join(" to "),
+        isTied && ", tied",
+      ),
     ),
   ];
   const text = (content, kind = "") => make(`div.text${kind}`, pictured(content, group, pattern));
@@ -158,7 +177,8 @@ function episodeCard(episode, text, part) {
     make(
       "div.facts",
       make("b", score == null ? "no score" : `score ${number(score)}`),
-      advantage != null && make("span.advantage", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
+      advantage != null &&
+        make("span.advantage", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
       episode.parts.map((each) => make("span", each)),
       finish !== "stop" && make("span.pill.warning", `finish: ${finish}`),
     ),
