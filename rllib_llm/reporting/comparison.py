@@ -56,7 +56,7 @@ class Comparison:
         self.names = [self._naming.name(run) for run in runs]
         self.rows = gather(everyone, self._naming, self.ranking)
         # Logs without settings may be of anything, so they are ranked only on request.
-        is_wanted = len(everyone) > 1 and (metric or all(run.config for run in runs))
+        is_wanted = len(everyone) > 1 and (metric or all(self._naming.values.values()))
         self._order: list[Row] = []
         if is_wanted and self.ranking and self.mode:
             self._order = verdicts.ranked(self.rows, self.ranking, self.mode)

@@ -16,7 +16,7 @@ from rllib_llm.reporting.experiment import Experiment, TrialRecord
 from rllib_llm.reporting.flatten import flatten
 from rllib_llm.reporting.line_table import LineTable
 from rllib_llm.reporting.live import status_line, sweep_table
-from rllib_llm.reporting.logs.sweep import meets
+from rllib_llm.reporting.logs.sweep import OUT_OF_TIME, meets
 from rllib_llm.reporting.profile import Column
 from rllib_llm.reporting.screen import Screen, paragraph
 from rllib_llm.reporting.trial_errors import failures, lost_a_process, user_message
@@ -85,8 +85,7 @@ class ExperimentConsole:
         """`is_stopped` says that the scheduler has decided to end the trial here."""
         experiment = self.experiment
         values = experiment.add_result(record, result)
-        # A time budget ends a trial by replacing its criteria.
-        is_overdue = record.trial.stopping_criterion == {"training_iteration": 0}
+        is_overdue = record.trial.stopping_criterion == OUT_OF_TIME
         if is_stopped or (
             is_overdue and experiment.is_sweep and not meets(experiment.stop, values)
         ):
@@ -111,7 +110,7 @@ class ExperimentConsole:
     def trial_completed(self, record: TrialRecord) -> None:
         record.unfinished = False
         # HyperBand also stops trials while they are paused, with no last result to mark.
-        if self.experiment.scheduler and not record.trial.last_result.get("done"):
+        if self.experiment.scheduler and record.latest and not record.trial.last_result.get("done"):
             self.experiment.end_early(record, is_by_scheduler=True)
             self._show_stop(record)
 

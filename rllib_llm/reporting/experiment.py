@@ -117,6 +117,7 @@ class Experiment:
         return select_line(self.seen, self.profile, self.always_shown)
 
     def track(self, trials: Sequence[Trial]) -> None:
+        resumed = []
         for trial in trials:
             if trial.trial_id in self.records:
                 self.records[trial.trial_id].trial = trial
@@ -126,8 +127,12 @@ class Experiment:
             record = TrialRecord(trial, len(self.records) if number is None else number)
             record.config = trial.config
             self.records[trial.trial_id] = record
-            if trial.has_reported_at_least_once:  # The experiment was resumed.
-                self._recall(record)
+            if trial.has_reported_at_least_once:
+                resumed.append(record)
+        if resumed:
+            self.records = dict(sorted(self.records.items(), key=lambda item: item[1].number))
+        for record in resumed:
+            self._recall(record)
 
     def add_result(self, record: TrialRecord, result: Mapping[str, Any]) -> Values:
         values = values_of(result, keep=self.always_shown)
@@ -201,7 +206,7 @@ class Experiment:
     def runs(self) -> dict[Run, TrialRecord]:
         """The trials that have results, as `rllib-llm report` would read them."""
         sweep, runs = self._sweep(), {}
-        for record in sorted(self.records.values(), key=lambda record: record.number):
+        for record in self.records.values():
             if record.points:
                 run = Run.from_points(record.folder_name, [*record.points[:-1], record.latest])
                 run.config, run.objective = dict(record.reported_config), (self.metric, self.mode)
@@ -228,6 +233,7 @@ class Experiment:
         trials = {record.folder_name: record.facts for record in self.records.values()}
         early = [r.folder_name for r in self.records.values() if r.stopped_by or r.is_out_of_time]
         return Sweep(
+            algorithm=str(next(iter(self.records.values())).trial.trainable_name),
             stop=self.stop,
             metric=self.metric,
             mode=self.mode,
@@ -241,7 +247,7 @@ class Experiment:
     def _recall(self, record: TrialRecord) -> None:
         """Takes up what the files say of a trial's time before the resume."""
         last, earlier = record.trial.last_result, Sweep()
-        if self.is_sweep or record.trial.evaluated_params:
+        if self.is_sweep:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 for line in folder_of(record.trial).read("result.json").splitlines():
                     if (result := json.loads(line))["training_iteration"] < last[

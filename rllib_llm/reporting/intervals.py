@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 RISK = 0.05
 
 
-class Estimate(NamedTuple):
+@dataclass(frozen=True)
+class Estimate:
     """A mean of `count` values. `margin` is half its interval, or None if that is unknown."""
 
     mean: float
@@ -17,15 +18,11 @@ class Estimate(NamedTuple):
     count: int
 
 
-def estimate(values: Sequence[float], risk: float = RISK) -> Estimate:
+def estimate(values: Sequence[float]) -> Estimate:
     """Student's interval. A few equal values do not show that the next one will be equal too."""
-    from scipy.special import stdtrit  # It is slow to import, and one run does not need it.
-
-    mean, count = float(np.mean(values)), len(values)
-    if np.ptp(values) <= 1e-12 * np.abs(values).max():
-        return Estimate(mean, None, count)
-    error = float(np.std(values, ddof=1)) / math.sqrt(count)
-    return Estimate(mean, float(stdtrit(count - 1, 1 - risk / 2)) * error, count)
+    error = _standard_error(values)
+    margin = _quantile(len(values), RISK) * error if error else None
+    return Estimate(float(np.mean(values)), margin, len(values))
 
 
 def lead(
@@ -47,8 +44,25 @@ def lead(
     """
     risk = RISK / math.comb(num_settings, 2)
     count = min(len(ours), len(theirs))
-    samples = [np.subtract(ours, theirs).tolist()] if are_paired else [ours, theirs]
-    samples = [*(samples if count > 1 else ()), *([by_prompt] if len(by_prompt) else ())]
-    margins = [margin for sample in samples if (margin := estimate(sample, risk).margin)]
-    mean = float(np.mean(ours) - np.mean(theirs))
-    return Estimate(mean, math.hypot(*margins) if margins else None, count)
+    prompt_error = _standard_error(by_prompt)
+    margins = [_quantile(len(by_prompt), risk) * prompt_error] if prompt_error else []
+    if count > 1:
+        samples = [np.subtract(ours, theirs).tolist()] if are_paired else [ours, theirs]
+        errors = [_standard_error(sample) for sample in samples]
+        if not any(errors):  # Counts of right answers often tie by chance.
+            errors[0] = prompt_error
+        margins += [_quantile(len(s), risk) * e for s, e in zip(samples, errors, strict=True)]
+    return Estimate(float(np.mean(ours) - np.mean(theirs)), math.hypot(*margins) or None, count)
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    """Zero if the values differ only by rounding."""
+    if len(values) < 2 or np.ptp(values) <= 1e-9 * np.abs(values).max():
+        return 0.0
+    return float(np.std(values, ddof=1)) / math.sqrt(len(values))
+
+
+def _quantile(count: int, risk: float) -> float:
+    from scipy.special import stdtrit  # It is slow to import, and a single run does not need it.
+
+    return float(stdtrit(count - 1, 1 - risk / 2))

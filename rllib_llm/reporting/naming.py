@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from rllib_llm.reporting.curation import short_label
 from rllib_llm.reporting.formats import MISSING
@@ -22,7 +21,10 @@ class Naming:
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = runs
         self._chosen = {run: settings_of(run.trial.chosen if run.trial else {}) for run in runs}
-        self.values = {run: self._settings(run) for run in runs}
+        self.values = {run: self._chosen[run] | settings_of(run.config) for run in runs}
+        algorithms = {run: run.sweep and run.sweep.algorithm for run in runs}
+        if all(algorithms.values()):
+            self.values = {run: {"algorithm": algorithms[run], **self.values[run]} for run in runs}
         known = [run for run in runs if self.values[run]]
         searched = [key for run in known for key in self._searched(run)]
         others = [key for run in known for key in self.values[run]]
@@ -70,12 +72,6 @@ class Naming:
             else self.describe(run, keys) + more or "all runs"
             for run in firsts
         ]
-
-    def _settings(self, run: Run) -> dict[str, Any]:
-        settings = self._chosen[run] | settings_of(run.config)
-        algorithm = run.sweep and run.sweep.algorithm
-        everyone_has_one = all(other.sweep and other.sweep.algorithm for other in self._runs)
-        return {"algorithm": algorithm, **settings} if everyone_has_one else settings
 
     def _searched(self, run: Run) -> list[str]:
         return [*self._chosen[run], *(run.sweep.mutated_keys if run.sweep else ())]

@@ -108,7 +108,7 @@ def _choose_steps(rows: Sequence[Row], metric: Column) -> None:
 
 
 def _common_step(runs: Sequence[Run], metric: Column) -> float | None:
-    """The last step at which all were measured. None if their ends can be compared as they are."""
+    """The last step at which all were measured. None if they are better read at their ends."""
     measured = [run.measured_steps(metric) for run in runs]
     if len({steps[-1] for steps in measured}) <= 1:
         return None
@@ -117,5 +117,6 @@ def _common_step(runs: Sequence[Run], metric: Column) -> float | None:
     is_fair = len(budgets) == 1 and all(run.status == "finished" for run in runs)
     if is_fair and len({run.last_step for run in runs}) > 1:
         return None
-    shared = set.intersection(*map(set, measured))
-    return max(shared) if shared else min(steps[-1] for steps in measured)
+    # Runs that were evaluated at different steps may share only the score from before training.
+    shared = max(set.intersection(*map(set, measured)), default=0)
+    return shared if shared and 2 * shared >= min(steps[-1] for steps in measured) else None

@@ -43,7 +43,9 @@ def identity(value: Any) -> Hashable:
 def short_texts(values: Sequence[Any], identities: Sequence[Hashable] | None = None) -> list[str]:
     """A text for each value, as short as it can be while different values still read different."""
     identities = list(map(identity, values)) if identities is None else identities
-    distinct = dict(zip(identities, values, strict=True))
+    distinct: dict[Hashable, Any] = {}
+    for each, value in zip(identities, values, strict=True):
+        distinct.setdefault(each, value)
     words = [identity(value) for value in distinct.values() if isinstance(value, str)]
     shared = os.path.commonprefix(list(map(str, words))) if len(words) > 1 else ""  # noqa: RUF071
     for detail in range(8):

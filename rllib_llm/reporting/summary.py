@@ -48,7 +48,7 @@ def closing(experiment: Experiment) -> list[Text]:
 
 
 def closing_of_sweep(experiment: Experiment, level: int, width: int) -> list[Text]:
-    records = sorted(experiment.records.values(), key=lambda record: record.number)
+    records = list(experiment.records.values())
     runs = experiment.runs()
     comparison = Comparison(list(runs), experiment.profile) if runs else None
     top = runs[comparison.top_run] if comparison and comparison.top_run else None
@@ -61,6 +61,8 @@ def closing_of_sweep(experiment: Experiment, level: int, width: int) -> list[Tex
     tally = ", ".join(f"{count} {status}" for status, count in statuses.items())
     lines.append(Text(plain(f"{counted(len(records), 'trial')}: {tally}"), "bold"))
     lines += _shared_hints(records, width)
+    if len(runs) == 1 and top is None and (only := next(iter(runs.values()))).status != "failed":
+        return [*lines, *_scores_and_files(experiment, only)]
     if not (comparison and comparison.best and top):
         return [*lines, labelled("Results", str(experiment_folder_of(records[0].trial)))]
     settings = experiment.describe_settings(top)

@@ -56,13 +56,16 @@ def on_fairness(rows: Sequence[Row], metric: Column, unit: str) -> Iterator[str]
     if contenders and (step := contenders[0].step) is not None:
         yield f"All are read at {unit} {step:.0f}, the last at which every run has a score."
     elif len(ends) > 1:
-        yield f"Each run is read at its end, between {unit}s {ends[0]:.0f} and {ends[-1]:.0f}."
-    if stopped := [row for row in rows if row.seeds and not row.is_ranked]:
-        seeds = any(row.num_seeds > 1 for row in stopped)
         yield (
-            f"Not ranked: {counted(len(stopped), 'setting')} with a trial that was stopped early, "
-            "and might have caught up."
-            + (" Their seeds are read where the first of them stopped." if seeds else "")
+            f"The runs ended between {unit}s {ends[0]:.0f} and {ends[-1]:.0f}, and each is read at "
+            "its own end, so the length of training is part of any difference."
+        )
+    if stopped := [row for row in rows if row.seeds and not row.is_ranked]:
+        seeds = any(row.step is not None for row in stopped)
+        yield (
+            f"Not ranked: {counted(len(stopped), 'setting')} stopped early, which might have "
+            "caught up later."
+            + (" The seeds of each are all read where the first was stopped." if seeds else "")
         )
     if partial := [row for row in rows if row.seeds and row.left_out]:
         which = listed([f"{row.label} ({row.remark})" for row in partial], _MAX_RIVALS)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -11,6 +12,7 @@ from ray import tune
 
 from rllib_llm import GRPO, CuratedReporter
 from rllib_llm.cli.main import main
+from rllib_llm.reporting.formats import format_setting
 from tests.algorithms.helpers import ROWS, samples_in, tiny_config
 from tests.experiments.helpers import assert_all_files_are_at, lines_of, start, wait_for
 from tests.verl_metrics import VERL_METRICS
@@ -39,10 +41,11 @@ def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tm
     assert len({(run[0]["actor/grad_norm"], run[0]["epochs"]) for run in runs}) == 1
     output = capsys.readouterr().out
     assert "trial 1: lr=0.01" in output and "in trial_00001, iteration" in output
+    assert "ASHA: Trial 5 (lr=0) was stopped at iteration 6." in output
 
 
 @pytest.mark.slow
-def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_path):
+def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_path, capsys):
     mutations = {
         "lr": {"loguniform": [1e-3, 2e-2]},
         "temperature": {"uniform": [0.6, 1.4]},
@@ -75,6 +78,23 @@ def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_pat
     assert (
         poor[4]["actor/reference_kl"] > 100 * poor[3]["actor/reference_kl"]
     )  # the other's weights
+
+    def copies_in(output):
+        return re.findall(r"PBT: After .*?(?<=\d)\.(?= )", " ".join(output.split()))
+
+    console = capsys.readouterr().out
+    first, second = copies_in(console)
+    assert "After iteration 4, trial 1 took the weights and settings of trial 0," in first
+    assert f"lr 0.01 → {format_setting(poor[4]['config']['lr'])}" in first
+    assert all(f" {key} " in first for key in mutations) and "After iteration 8" in second
+    [heading] = [line for line in console.splitlines() if "status" in line]
+    assert set(mutations) <= set(heading.split()) and "not independent seeds" in console
+    for _ in ("from the reporter's record", "from PBT's own log, as for a released run"):
+        assert main(["report", str(tmp_path / "tiny")]) == 0
+        report = capsys.readouterr().out
+        assert copies_in(report) == [first, second]
+        assert set(mutations) <= set(report.splitlines()[1].split())
+        (tmp_path / "tiny" / "sweep.json").unlink(missing_ok=True)
 
 
 @pytest.mark.slow

@@ -151,11 +151,11 @@ def test_an_experiment_shows_each_trial_once_with_the_settings_that_vary(report,
         results = [language_model_result(n, config=config) for n in range(1, 3 + number)]
         write_lines(trial / "result.json", results)
         write_lines(trial / "metrics.jsonl", [{"step": 1, "loss": 0.1}])
-    _, heading, *rows = report(tmp_path).out.splitlines()
-    assert heading.split()[:4] == ["run", "lr", "iter", "reward"]
-    assert [row.split()[:4] for row in rows] == [
-        ["GRPO_ab12c_00000", "1e-5", "2", "0.200"],
-        ["GRPO_ab12c_00001", "3e-5", "3", "0.300"],
+    _, heading, *rows = report(tmp_path, trial).out.partition("\n\n")[0].splitlines()
+    assert heading.split()[:5] == ["run", "status", "lr", "iter", "reward"]
+    assert [row.split()[:6] for row in rows] == [
+        ["trial", "0", "unfinished", "1e-5", "2", "0.200"],
+        ["trial", "1", "unfinished", "3e-5", "3", "0.300"],
     ]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.logs.json_lines import read_json_lines
 from rllib_llm.reporting.logs.run import Run
-from rllib_llm.reporting.logs.sweep import Copy, read_sweep, settle
+from rllib_llm.reporting.logs.sweep import Copy, Sweep, read_sweep, settle
 from rllib_llm.reporting.logs.tables import read_table
 
 # A trial's folder holds the same run several times. The first of these says most.
@@ -33,22 +33,27 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
 
 
 def _add_sweeps(runs: Sequence[Run]) -> None:
-    sweep_in = functools.cache(read_sweep)
+    sweep_in, ends = functools.cache(read_sweep), Counter[Sweep]()
     for run in runs:
         if run.folder is not None:
             sweep = sweep_in(run.folder.parent)
-            run.trial = settle(sweep, run.folder, run.last_point)
-            if run.trial is not None:
-                run.sweep = sweep
+            if trial := settle(sweep, run.folder, run.last_point):
+                run.sweep, run.trial = sweep, trial
+                ends[sweep] = max(ends[sweep], int(run.last_step))
                 if "training_iteration" in run.series:  # metrics.jsonl has keys of its own.
                     run.objective = sweep.metric, sweep.mode
-                if sweep.early_ends is None:
-                    _date_copies(run, [c for c in sweep.copies if c.trial == run.trial.number])
+    for run in runs:
+        # Without the reporter's record, what a scheduler did must be inferred.
+        if run.sweep and run.trial and run.sweep.early_ends is None:
+            _date_copies(run, [c for c in run.sweep.copies if c.trial == run.trial.number])
+            is_short = run.last_point.get("done") is True and run.last_step < ends[run.sweep]
+            if is_short and not run.sweep.stop:
+                run.trial.status = "stopped"
 
 
 def _date_copies(run: Run, copies: list[Copy]) -> None:
     """PBT's own log is one iteration behind for the trial whose result set off the copy."""
-    since_restore = run.series.get("iterations_since_restore", [])
+    since_restore = list(run.series.get("iterations_since_restore", ()))
     restarts = [index for index, count in enumerate(since_restore) if index and count == 1]
     for copy in copies:
         found = next((i for i in restarts if 0 <= run.steps[i - 1] - copy.iteration <= 1), None)

@@ -12,13 +12,15 @@ from rllib_llm.reporting.settings import PLACEHOLDER, changed_settings
 from rllib_llm.reporting.values import is_number
 
 RECORD = "sweep.json"
+# A time budget ends a trial by giving it these criteria.
+OUT_OF_TIME = {"training_iteration": 0}
 Status = Literal["finished", "stopped", "failed", "unfinished"]
 
 # These files are only ever an addition to the results, so a damaged one is passed over.
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-@dataclass
+@dataclass(eq=False)
 class TrialFacts:
     """One trial. It is "stopped" if it was ended on purpose, short of its stop criteria."""
 
@@ -117,12 +119,11 @@ def settle(sweep: Sweep, folder: Path, last: Mapping[str, Any]) -> TrialFacts | 
             return None
         status: Status = "failed" if (folder / "error.txt").exists() else "unfinished"
         facts = sweep.trials[folder.name] = TrialFacts(int(found[1]), status)
-    is_done = last.get("done") in (True, "True")
     if meets(sweep.stop, last):
         facts.status = "finished"
     elif sweep.early_ends and folder.name in sweep.early_ends:
         facts.status = sweep.early_ends[folder.name]
-    elif is_done:
+    elif last.get("done") in (True, "True"):
         facts.status = "stopped" if sweep.stop and sweep.early_ends is None else "finished"
     return facts
 
@@ -138,7 +139,9 @@ def _read_snapshot(sweep: Sweep, folder: Path) -> None:
             statuses.get(trial["status"], "unfinished"),
             dict(trial["evaluated_params"]),
         )
-        sweep.algorithm, sweep.stop = str(trial["trainable_name"]), trial["stopping_criterion"]
+        sweep.algorithm = str(trial["trainable_name"])
+        if trial["stopping_criterion"] != OUT_OF_TIME:
+            sweep.stop = dict(trial["stopping_criterion"])
     metric = state["runner_data"]["_metric"]
     sweep.metric = metric if isinstance(metric, str) else None
 
@@ -151,9 +154,7 @@ def _still_pickled(value: dict[str, Any]) -> Any:
 
 def _read_experiment(sweep: Sweep, folder: Path) -> None:
     spec = json.loads((folder / "experiment.json").read_bytes())
-    # A single run may be resumed with other criteria, which only the snapshot has.
-    if len(sweep.trials) != 1:
-        sweep.stop = dict(spec["stop"])
+    sweep.stop = sweep.stop or dict(spec["stop"])
     if spec["metric"]:
         sweep.metric, sweep.mode = spec["metric"], spec["mode"]
     scheduler = spec["scheduler"] or {}
