@@ -14,9 +14,19 @@ from ray.tune.experiment import Trial
 
 from rllib_llm.reporting.comparison import ranking_of
 from rllib_llm.reporting.curation import Line, select_line
+from rllib_llm.reporting.flatten import flatten
 from rllib_llm.reporting.hints import Hint, HintWatcher
 from rllib_llm.reporting.logs.run import EVALUATED_AT, Run
-from rllib_llm.reporting.logs.sweep import RECORD, Copy, Status, Sweep, TrialFacts, number_in
+from rllib_llm.reporting.logs.sweep import (
+    RECORD,
+    Copy,
+    Status,
+    Sweep,
+    TrialFacts,
+    number_in,
+    read_sweep,
+    settle,
+)
 from rllib_llm.reporting.naming import SEED, short_key
 from rllib_llm.reporting.profile import Profile
 from rllib_llm.reporting.profiles import profile_for
@@ -71,6 +81,11 @@ class TrialRecord:
         known: dict[str, Status] = {"finished": "finished", "failed": "failed"}
         status = known.get(self.status, "stopped" if self.stopped_by else "unfinished")
         return TrialFacts(self.number, status, self.trial.evaluated_params)
+
+    def end_early(self, scheduler: str | None) -> None:
+        """Without a scheduler, it was the experiment's time budget that ended it."""
+        self.stopped_by, self.is_out_of_time = scheduler, scheduler is None
+        self.progress = dict.fromkeys(self.progress, math.nan)
 
     def identity(self, key: str) -> Hashable:
         chosen = self.trial.evaluated_params.get(key)
@@ -130,9 +145,7 @@ class Experiment:
             if trial.has_reported_at_least_once:
                 resumed.append(record)
         if resumed:
-            self.records = dict(sorted(self.records.items(), key=lambda item: item[1].number))
-        for record in resumed:
-            self._recall(record)
+            self._recall(resumed)
 
     def add_result(self, record: TrialRecord, result: Mapping[str, Any]) -> Values:
         values = values_of(result, keep=self.always_shown)
@@ -153,9 +166,7 @@ class Experiment:
         return values
 
     def end_early(self, record: TrialRecord, is_by_scheduler: bool) -> None:
-        record.stopped_by = self.scheduler if is_by_scheduler else None
-        record.is_out_of_time = not is_by_scheduler
-        record.progress = dict.fromkeys(record.progress, math.nan)
+        record.end_early(self.scheduler if is_by_scheduler else None)
         self.write_record()
 
     def new_copies(self) -> list[Copy]:
@@ -244,24 +255,32 @@ class Experiment:
             copies=self.copies,
         )
 
-    def _recall(self, record: TrialRecord) -> None:
-        """Takes up what the files say of a trial's time before the resume."""
-        last, earlier = record.trial.last_result, Sweep()
-        if self.is_sweep:
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                for line in folder_of(record.trial).read("result.json").splitlines():
-                    if (result := json.loads(line))["training_iteration"] < last[
-                        "training_iteration"
-                    ]:
-                        self.add_result(record, result)
-            with contextlib.suppress(OSError):
-                earlier.read_record(self._folder.read(RECORD))
-        self.add_result(record, last)
-        if len(record.points) <= 1:
-            record.first = {}
-        self.copies = self.copies or earlier.copies
-        end = (earlier.early_ends or {}).get(record.folder_name)
-        if end and record.trial.is_finished():
-            record.stopped_by = earlier.scheduler if end == "stopped" else None
-            record.is_out_of_time = end != "stopped"
-            record.progress = dict.fromkeys(record.progress, math.nan)
+    def _recall(self, resumed: Sequence[TrialRecord]) -> None:
+        """Takes up what the files say of the time before a resume."""
+        self.records = dict(sorted(self.records.items(), key=lambda item: item[1].number))
+        folder = self._folder
+        earlier = read_sweep(Path(folder.path)) if folder.is_local else Sweep()
+        with contextlib.suppress(OSError):
+            earlier.read_record(folder.read(RECORD))
+        self.copies = earlier.copies
+        for record in resumed:
+            last = record.trial.last_result
+            for result in [*(_results_before(record.trial) if self.is_sweep else ()), last]:
+                self.add_result(record, result)
+            if len(record.points) <= 1:
+                record.first = {}
+            if self.is_sweep and record.trial.is_finished():
+                facts = settle(earlier, Path(folder_of(record.trial).path), flatten(last))
+                if facts and facts.status == "stopped":
+                    record.end_early(earlier.scheduler)
+                elif record.folder_name in (earlier.early_ends or ()):
+                    record.end_early(None)
+
+
+def _results_before(trial: Trial) -> list[dict[str, Any]]:
+    try:
+        lines = folder_of(trial).read("result.json").split(b"\n")[:-1]
+        last = trial.last_result["training_iteration"]
+        return [result for result in map(json.loads, lines) if result["training_iteration"] < last]
+    except (OSError, ValueError, KeyError):
+        return []

@@ -88,7 +88,7 @@ def on_grading(rows: Sequence[Row], metric: Column, naming: Naming) -> Iterator[
         has_own = all(naming.values[run].get("eval_reward") for run in runs)
         graders = ["eval_dataset", "eval_reward", "answer_key", *([] if has_own else graders[1:3])]
     varied = [key for key in graders if any(k.split("/")[0] == key for k in naming.keys)]
-    if varied and metric.label in ("eval", "reward"):
+    if varied and (metric.label == "reward" or metric.keys[0].startswith("evaluation/")):
         yield f"The runs differ in {listed(varied)}, so their scores may not be comparable."
 
 
