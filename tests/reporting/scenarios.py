@@ -83,7 +83,8 @@ class Imitation(tune.Trainable):
         result = language_model_result(
             self.iteration + 1,
             notes=json.dumps(notes if self.iteration == 0 else []),
-            response_length__clip_ratio=0.75,
+            response_length__clip_ratio=0.95,
+            rollout__tied_group_ratio=0.95,
             actor__grad_norm=self.config.get("lr", 1.5),
         )
         return {k: v for k, v in result.items() if k not in ("training_iteration", "time_total_s")}

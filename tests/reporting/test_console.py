@@ -116,6 +116,8 @@ def test_a_piped_sweep_names_each_trials_settings_and_the_best(outputs):
     assert "_00001_" in value_after("Model", output)
     assert sum(bool(re.match(r" +[01] +[123] ", line)) for line in output.lines) == 2 * ITERATIONS
     assert output.stdout.count("hint:") == 1
+    assert re.search(r"hint: Trial \d \(lr=\de-5\): 95%", output.stdout)
+    assert value_after("Hints", output) == "replies cut off: trials 0 and 1"
 
 
 def test_tunes_mode_reaches_a_wrapped_reporter_under_the_older_output(outputs):
