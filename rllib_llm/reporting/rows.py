@@ -1,6 +1,7 @@
 """Gathers the runs that differ only in their seed, and finds the step at which to read them."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -43,10 +44,14 @@ class Row:
         return sum(run.status == "stopped" for run in self.counted_runs)
 
     @property
+    def absences(self) -> str:
+        return ", ".join(f"{count} {reason}" for reason, count in Counter(self.left_out).items())
+
+    @property
     def remark(self) -> str:
-        reasons = [*self.left_out, *["stopped"] * self.num_stopped]
-        parts = [f"{reasons.count(reason)} {reason}" for reason in dict.fromkeys(reasons)]
-        return ", ".join(parts + [counted(self.num_repeats, "repeat")] * bool(self.num_repeats))
+        stopped = f"{self.num_stopped} stopped" if self.num_stopped else ""
+        repeats = counted(self.num_repeats, "repeat") if self.num_repeats else ""
+        return ", ".join(filter(None, [self.absences, stopped, repeats]))
 
     def values(self, column: Column) -> dict[Hashable, float]:
         """By seed. Repeats of a seed are one piece of evidence, so they are averaged first."""

@@ -68,9 +68,9 @@ def on_fairness(rows: Sequence[Row], metric: Column, unit: str) -> Iterator[str]
             + (" The seeds of each are all read where the first was stopped." if seeds else "")
         )
     if partial := [row for row in rows if row.seeds and row.left_out]:
-        which = listed([f"{row.label} ({row.remark})" for row in partial], _MAX_RIVALS)
+        cases = [f"{row.absences}{f' of {row.label}' * (len(rows) > 1)}" for row in partial]
         has_failed = any("failed" in row.left_out for row in partial)
-        yield f"Runs are left out of {which}." + (
+        yield f"Left out of the mean: {listed(cases, _MAX_RIVALS)}." + (
             " If training made them fail, the mean of the rest is too good." if has_failed else ""
         )
     if absent := [f"{row.label} ({row.remark})" for row in rows if not row.seeds]:

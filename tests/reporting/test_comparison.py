@@ -125,7 +125,7 @@ def test_failed_and_unfinished_seeds_are_left_out_and_named(sweep):
     sweep.add(9.0, 3, end="error", lr=2, seed=0)
     comparison = sweep.compare()
     assert table(comparison) == [["lr=1", "2", "4", "0.810 ±0.127"], ["lr=2", "0", "-", "-"]]
-    assert "left out of lr=1 (1 failed, 1 unfinished)" in said(comparison)
+    assert "Left out of the mean: 1 failed, 1 unfinished of lr=1." in said(comparison)
     assert "too good" in said(comparison) and "Not ranked: lr=2 (1 failed)" in said(comparison)
 
 

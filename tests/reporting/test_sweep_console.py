@@ -82,4 +82,4 @@ def test_the_console_and_the_report_agree_on_the_best_setting(climb, tmp_path, c
     assert "Best: pace=<lambda>#1, with depth -14.1 ±0.635 over 2 seeds." in report
     for output in (console, report):
         assert "on 2 paired seeds: within the noise" in output
-        assert "Runs are left out of pace=<lambda>#3 (1 failed)." in output
+        assert "Left out of the mean: 1 failed of pace=<lambda>#3." in output
