@@ -1,13 +1,21 @@
 """Reads and checks the `{"mix": [...]}` form of a dataset."""
 
+import bisect
 import dataclasses
+import itertools
 import math
 import numbers
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from rllib_llm.data.sources import call_user_code, default_name
 from rllib_llm.errors import DataError, did_you_mean
+
+Schedule = tuple[tuple[int, float], ...]
+"""Pairs of a position in the order of prompts and the weight there."""
+Weight = float | Schedule
 
 PLAYER_KEYS = ("env", "env_config", "tools", "agent")
 _EXAMPLE = '{"mix": [{"dataset": "a.jsonl", "weight": 2}, {"dataset": "b.jsonl"}]}'
@@ -19,7 +27,7 @@ class MixEntry:
 
     dataset: Any
     name: str
-    weight: float | None = None
+    weight: Weight | None = None
     reward: Any = None
     reward_weights: Any = None
     prompt_key: str | None = None
@@ -49,10 +57,38 @@ def mix_entries(spec: Any) -> list[MixEntry]:
     if any("weight" in entry for entry in written):
         for entry in written:
             entry.setdefault("weight", 1.0)
-        if not any(entry["weight"] for entry in written):
-            raise DataError("Every weight in the mix is 0. Give a part a weight above 0.")
+        _check_some_weight_is_left([entry["weight"] for entry in written])
     _name_parts(written)
     return [MixEntry(**entry) for entry in written]
+
+
+def weight_at(weight: Weight, position: Fraction | int) -> Fraction:
+    """Exact decimal fractions make 0.1 : 0.3 give the same order as 1 : 3."""
+    points = _as_schedule(weight)
+    after = bisect.bisect_right(points, position, key=lambda point: point[0])
+    if after == len(points):
+        return Fraction(str(points[-1][1]))
+    (start, first), (end, last) = (
+        (at, Fraction(str(w))) for at, w in points[after - 1 : after + 1]
+    )
+    return first + (last - first) * (position - start) / (end - start)
+
+
+def turning_points(weights: Sequence[Weight]) -> list[int]:
+    """The positions between which every weight follows a straight line."""
+    return sorted({position for weight in weights for position, _ in _as_schedule(weight)})
+
+
+def _as_schedule(weight: Weight) -> Schedule:
+    return weight if isinstance(weight, tuple) else ((0, weight),)
+
+
+def _check_some_weight_is_left(weights: Sequence[Weight]) -> None:
+    positions = turning_points(weights)
+    for position in positions:
+        if not any(weight_at(weight, position) for weight in weights):
+            when = f" after {position:,} prompts" if len(positions) > 1 else ""
+            raise DataError(f"Every weight in the mix is 0{when}. Give a part a weight above 0.")
 
 
 def _is_mix(spec: Any) -> bool:
@@ -81,15 +117,39 @@ def _checked(entry: Any, number: int) -> dict[str, Any]:
     return given
 
 
-def _weight(value: Any, part: str) -> float:
+def _weight(value: Any, part: str) -> Weight:
+    if isinstance(value, list | tuple):
+        return _schedule(value, part)
+    if (number := _amount(value)) is None:
+        raise DataError(f"{part} has the weight {value!r}. Give a number that is 0 or more.")
+    return number
+
+
+def _schedule(pairs: Sequence[Any], part: str) -> Schedule:
+    points = []
+    for pair in pairs:
+        is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+        position, weight = map(_amount, pair) if is_pair else (None, None)
+        if position is not None and position.is_integer() and weight is not None:
+            points.append((int(position), weight))
+    goes_up = all(a[0] < b[0] for a, b in itertools.pairwise(points))
+    if not points or len(points) < len(pairs) or points[0][0] or not goes_up:
+        raise DataError(
+            f"{part} has the weight {reprlib.repr(pairs)}. A schedule is [prompts drawn, weight] "
+            "pairs that start at 0 prompts and go up, with weights of 0 or more, such as "
+            "[[0, 1], [5000, 0.2]]."
+        )
+    return tuple(points)
+
+
+def _amount(value: Any) -> float | None:
+    """None unless it is a number that is 0 or more."""
     try:
         # A string counts too, because YAML reads 1e-2 as one.
         is_number = isinstance(value, (numbers.Real, str)) and not isinstance(value, bool)
-        if is_number and 0 <= float(value) < math.inf:
-            return float(value)
+        return float(value) if is_number and 0 <= float(value) < math.inf else None
     except ValueError:
-        pass
-    raise DataError(f"{part} has the weight {value!r}. Give a number that is 0 or more.")
+        return None
 
 
 def _name_parts(entries: list[dict[str, Any]]) -> None:

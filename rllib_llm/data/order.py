@@ -1,14 +1,21 @@
 """The order in which rows are drawn, as a pure function of the seed and a position."""
 
+import bisect
 import heapq
+import itertools
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 import numpy.typing as npt
 
+from rllib_llm.data.mix import Weight, turning_points, weight_at
 from rllib_llm.data.prompts import PromptSet
 from rllib_llm.seeds import derive_seed
+
+STRETCHES_PER_LINE = 100
+"""A weight's schedule goes from one of its pairs to the next in this many steps."""
 
 
 class PromptOrder:
@@ -24,21 +31,30 @@ class PromptOrder:
             own_seed = derive_seed(seed, "prompt order", *labels) if shuffle else None
             return _Cycle(start, size, own_seed)
 
+        weights: list[Weight] = [1.0]
         if prompts.parts[0].weight is None:
             self._cycles = [cycle(0, len(prompts))]
-            weights = [Fraction(1)]
+            self._ranges = [range(len(prompts))]
         else:
             drawn = [(number, part) for number, part in enumerate(prompts.parts) if part.weight]
             self._cycles = [cycle(part.start, part.size, number) for number, part in drawn]
-            # Exact decimal fractions make 0.1 : 0.3 give the same order as 1 : 3.
-            weights = [Fraction(str(part.weight)) for _, part in drawn]
-        self._shares = [weight / sum(weights) for weight in weights]
+            self._ranges = [range(part.start, part.start + part.size) for part in prompts.parts]
+            weights = [part.weight for part in prompts.parts if part.weight]
+        starts = _starts_of_stretches(turning_points(weights))
+        middles = [Fraction(start + end, 2) for start, end in itertools.pairwise(starts)]
+        shares = [_rounded(_shares_at(weights, middle)) for middle in middles]
+        shares.append(_shares_at(weights, starts[-1]))
+        self._quotas = [_Quota(starts, own) for own in zip(*shares, strict=True)]
 
     def index_at(self, position: int) -> int:
         if position < 0:
             raise IndexError(f"Positions start at 0, not {position}.")
         cycle, draw = self._turn_at(position) if len(self._cycles) > 1 else (0, position)
         return self._cycles[cycle].index_at(draw)
+
+    def range_of(self, index: int) -> range:
+        """The rows that can take this one's place without changing the weights of a mix."""
+        return next(rows for rows in self._ranges if index in rows)
 
     def epochs_at(self, position: int) -> float:
         """Rows drawn over rows held. The parts of a weighted mix each go at their own pace."""
@@ -47,21 +63,58 @@ class PromptOrder:
     def _turn_at(self, position: int) -> tuple[int, int]:
         """Which part is drawn at a position, and how often it was drawn before.
 
-        A part's draw k falls due at time (k + 1/2) / share, and draws go in order of time. That is
-        Webster's method of apportionment, which keeps every part near its share at all times.
+        A part's draw k falls due when its quota passes k + 1/2, and draws go in order of time. That
+        is Webster's method of apportionment, which keeps every part near its share at all times.
         """
-        half = Fraction(1, 2)
+        half, quotas = Fraction(1, 2), self._quotas
         # The number of draws due before time t differs from t by at most half the number of parts.
-        time = max(0, position - (len(self._shares) + 1) // 2)
-        counts = [math.ceil(time * share - half) for share in self._shares]
-        due = [((counts[part] + half) / share, part) for part, share in enumerate(self._shares)]
+        time = max(0, position - (len(quotas) + 1) // 2)
+        counts = [math.ceil(quota.at(time) - half) for quota in quotas]
+        due = [(quota.passes(counts[part] + half), part) for part, quota in enumerate(quotas)]
         heapq.heapify(due)
         for _ in range(position - sum(counts)):
             part = due[0][1]
             counts[part] += 1
-            heapq.heapreplace(due, ((counts[part] + half) / self._shares[part], part))
+            heapq.heapreplace(due, (quotas[part].passes(counts[part] + half), part))
         part = due[0][1]
         return part, counts[part]
+
+
+class _Quota:
+    """The draws that a part is owed over time. Its share is constant within each stretch."""
+
+    def __init__(self, starts: Sequence[int], shares: Sequence[Fraction]) -> None:
+        self._starts, self._shares = starts, shares
+        gains = (share * (b - a) for share, a, b in zip(shares, starts, starts[1:], strict=False))
+        self._owed = [Fraction(0), *itertools.accumulate(gains)]
+
+    def at(self, time: int) -> Fraction:
+        stretch = bisect.bisect_right(self._starts, time) - 1
+        return self._owed[stretch] + (time - self._starts[stretch]) * self._shares[stretch]
+
+    def passes(self, draws: Fraction) -> Fraction | float:
+        """The last time at which it is no more than `draws`."""
+        stretch = bisect.bisect_right(self._owed, draws) - 1
+        share = self._shares[stretch]
+        return self._starts[stretch] + (draws - self._owed[stretch]) / share if share else math.inf
+
+
+def _starts_of_stretches(points: Sequence[int]) -> list[int]:
+    lines, steps = itertools.pairwise(points), range(STRETCHES_PER_LINE)
+    between = (a + (b - a) * step // STRETCHES_PER_LINE for a, b in lines for step in steps)
+    return sorted({*between, *points})
+
+
+def _shares_at(weights: Sequence[Weight], position: Fraction | int) -> list[Fraction]:
+    values = [weight_at(weight, position) for weight in weights]
+    total = sum(values)
+    return [value / total for value in values]
+
+
+def _rounded(shares: Sequence[Fraction]) -> list[Fraction]:
+    """To one denominator, so that sums over many stretches stay short. They still add up to 1."""
+    sums = [Fraction(round(total * 2**40), 2**40) for total in itertools.accumulate(shares)]
+    return [after - before for before, after in itertools.pairwise([Fraction(0), *sums])]
 
 
 class _Cycle:

@@ -1,6 +1,7 @@
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,6 +51,13 @@ def test_parts_without_names_get_distinct_ones():
         ([{"dataset": rows(1), "weight": float("nan")}], "has the weight nan"),
         ([{"dataset": rows(1), "weight": "lots"}], "has the weight 'lots'"),
         ([{"dataset": rows(1), "weight": 0}], "Every weight in the mix is 0"),
+        ([{"dataset": rows(1), "weight": []}], "A schedule is [prompts drawn, weight] pairs"),
+        ([{"dataset": rows(1), "weight": [0, 1]}], "A schedule is"),
+        ([{"dataset": rows(1), "weight": [[5, 1]]}], "A schedule is"),
+        ([{"dataset": rows(1), "weight": [[0, 1], [0, 2]]}], "A schedule is"),
+        ([{"dataset": rows(1), "weight": [[0, 1], [0.5, 2]]}], "A schedule is"),
+        ([{"dataset": rows(1), "weight": [[0, 1], [9, -1]]}], "A schedule is"),
+        ([{"dataset": rows(1), "weight": [[0, 1], ["1e3", 0]]}], "is 0 after 1,000 prompts"),
         ([{"dataset": rows(1), "name": "a"}] * 2, "Two parts of the mix are named 'a'"),
         ([{"dataset": {"mix": []}}], "is a mix itself"),
         ([{"dataset": rows(1)}, {"dataset": [], "name": "b"}], "b has no rows"),
@@ -104,3 +112,29 @@ def test_a_position_alone_resumes_the_order():
     forwards, resumed = draws(prompts, 200), PromptOrder(prompts, 0)
     assert [resumed.index_at(position) for position in range(199, -1, -1)] == forwards[::-1]
     assert sum(resumed.index_at(3 * 10**15 + n) < 3 for n in range(30)) == 10
+
+
+def test_a_weight_follows_its_schedule():
+    prompts = mix([5, 5], [1, [[0, 0], [100, 0], [700, 3]]])
+    second = np.array(draws(prompts, 900)) >= 5
+    weight = np.interp(np.arange(900) + 0.5, [100, 700], [0, 3])
+    assert np.abs(np.cumsum(second - weight / (1 + weight))).max() < 0.55
+    assert not second[:100].any() and second[700:].sum() == 150
+    far = PromptOrder(prompts, 0)
+    assert sum(far.index_at(10**15 + n) >= 5 for n in range(40)) == 30
+
+
+def test_a_flat_schedule_is_its_constant():
+    assert draws(mix([4, 5], [[[0, 1], [20, 1]], 3]), 50) == draws(mix([4, 5], [1, 3]), 50)
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=4, max_size=4), min_size=2, max_size=3))
+def test_parts_that_pause_neither_skip_nor_repeat_a_row(schedules):
+    schedules[0] = [w or int(not any(own)) for w, *own in zip(*schedules, strict=True)]
+    points = [0, 4, 9, 16]
+    prompts = mix([30] * len(schedules), [list(zip(points, s, strict=True)) for s in schedules])
+    order = list(map(PromptOrder(prompts, 0, shuffle=False).index_at, range(30)))
+    weights = np.array([np.interp(np.arange(30) + 0.5, points, own) for own in schedules])
+    for part, owed in zip(prompts.parts, (weights / weights.sum(0)).sum(1), strict=True):
+        own = [index - part.start for index in order if 0 <= index - part.start < 30]
+        assert own == list(range(len(own))) and abs(len(own) - owed) <= 1
