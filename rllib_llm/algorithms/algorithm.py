@@ -126,6 +126,7 @@ class TextAlgorithm(ray_private.AlgorithmOverrides, Algorithm):
             **results.batch_metrics(groups, batch, self.task, counters.iterations - 1),
             **results.speed_metrics(groups, report, self._stopwatch.laps, self.resolved),
             **report.metrics,
+            **self.prompts.metrics,
             "rollout/dropped_prompts": num_drawn - len(played),
             "rollout/runners_replaced": self.runners.num_replaced,
             "epochs": order.epochs_at(counters.position) if order else 0.0,

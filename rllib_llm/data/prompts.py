@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rllib_llm.data.block_store import BlockStore
 from rllib_llm.data.locations import is_list_of_datasets
-from rllib_llm.data.mix import mix_entries
+from rllib_llm.data.mix import Weight, mix_entries
 from rllib_llm.data.pictures import PictureReader
 from rllib_llm.data.schema import Keys
 from rllib_llm.data.shard import Shard
@@ -36,7 +36,7 @@ class Part:
     start: int
     """The index of its first row."""
     size: int
-    weight: float | None
+    weight: Weight | None
     """None in every part if the mix gives no weights."""
     reward: Any | None
     reward_weights: Any | None

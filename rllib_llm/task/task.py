@@ -151,7 +151,7 @@ class Task:
         if self.order is None:
             return _seed_row(position)
         row = self.prompts["train"][self.order.index_at(position)]
-        return row if self._fits("train", row) else None
+        return row if self.fits("train", row) else None
 
     def held_out_prompts(self) -> list[GroupRequest]:
         config = self._config
@@ -161,7 +161,7 @@ class Task:
                 "datasets, eval_num_prompts."
             )
         rows = self.prompts.get("evaluation") or map(_seed_row, itertools.count())
-        fitting = (row for row in rows if self._fits("evaluation", row))
+        fitting = (row for row in rows if self.fits("evaluation", row))
         size, seed = config.eval_generations_per_prompt, config.seed
         return [
             GroupRequest(row.index, row, size, derive_seed(seed, "evaluation", row.index))
@@ -191,7 +191,7 @@ class Task:
         finally:
             session.close()
 
-    def _fits(self, split: str, row: Row) -> bool:
+    def fits(self, split: str, row: Row) -> bool:
         if split not in self.lengths or self.lengths[split].fits(row):
             return True
         if self._config.on_long_prompt == "error":
