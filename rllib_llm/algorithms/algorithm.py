@@ -73,6 +73,7 @@ class TextAlgorithm(BaseAlgorithm):
             **results.speed_metrics(groups, report, self._stopwatch.laps, self.resolved),
             **report.metrics,
             **progress,
+            **self.prompts.metrics,
             "rollout/runners_replaced": self.runners.num_replaced,
         }
 

@@ -17,7 +17,7 @@ from rllib_llm.data.best_episodes import Selection
 from rllib_llm.data.block_store import BlockStore
 from rllib_llm.data.conversations import MESSAGES, read_conversations
 from rllib_llm.data.locations import is_list_of_datasets
-from rllib_llm.data.mix import mix_entries
+from rllib_llm.data.mix import Weight, mix_entries
 from rllib_llm.data.pictures import PictureReader
 from rllib_llm.data.schema import Keys
 from rllib_llm.data.shard import Shard
@@ -38,7 +38,7 @@ class Part:
     start: int
     """The index of its first row."""
     size: int
-    weight: float | None
+    weight: Weight | None
     """None in every part if the mix gives no weights."""
     reward: Any | None
     reward_weights: Any | None

@@ -29,6 +29,7 @@ from rllib_llm.reporting.progress import read_progress
 from rllib_llm.reporting.reporter import RetryReporter
 from rllib_llm.storage import Folder
 from rllib_llm.task.choice import task_of
+from rllib_llm.task.prompt_source import PromptSource
 from rllib_llm.task.supervised import SupervisedTask
 from rllib_llm.task.task import Task
 
@@ -51,6 +52,7 @@ def preflight(prepared: Prepared, runs_here: bool = True) -> Task | SupervisedTa
     if not prepared.is_ours:
         return None
     task = task_of(resolved := prepared.variants[0].resolved)
+    PromptSource(task, resolved)  # It tries out the curriculum.
     if resolved.quantization:
         check_packable(task.source.model_id, empty_model(task.source.config))
     return task

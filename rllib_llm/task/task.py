@@ -104,7 +104,7 @@ class Task(BaseTask):
         if self.order is None:
             return _seed_row(position)
         row = self.prompts["train"][self.order.index_at(position)]
-        return row if self._fits("train", row) else None
+        return row if self.fits("train", row) else None
 
     def longest(self, candidates: int) -> tuple[int, int] | None:
         if self.limits.max_turns > 1 or "train" not in self.lengths:
@@ -120,7 +120,7 @@ class Task(BaseTask):
                 "datasets, eval_num_prompts."
             )
         rows = self.prompts.get("evaluation") or map(_seed_row, itertools.count())
-        fitting = (row for row in rows if self._fits("evaluation", row))
+        fitting = (row for row in rows if self.fits("evaluation", row))
         size, seed = config.eval_generations_per_prompt, config.seed
         return [
             GroupRequest(row.index, row, size, derive_seed(seed, "evaluation", row.index))
@@ -150,7 +150,7 @@ class Task(BaseTask):
         finally:
             session.close()
 
-    def _fits(self, split: str, row: Row) -> bool:
+    def fits(self, split: str, row: Row) -> bool:
         if split not in self.lengths or self.lengths[split].fits(row):
             return True
         if self._config.on_long_prompt == "error":
