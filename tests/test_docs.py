@@ -3,6 +3,8 @@
 import inspect
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -16,17 +18,24 @@ from rllib_llm.experiments.prepared import prepare
 from rllib_llm.experiments.spec import EXPERIMENT_KEYS
 from rllib_llm.experiments.yaml_text import parse_yaml
 from tests.algorithms.helpers import ROWS, running
+from tests.experiments.helpers import start
 from tools import config_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def blocks(page, language):
+    return re.findall(f"(?s)```{language}\n(.*?)```", page.read_text())
 
 
 def snippets(language):
     return [
         pytest.param(text, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, text in enumerate(re.findall(f"(?s)```{language}\n(.*?)```", page.read_text()))
+        for number, text in enumerate(blocks(page, language))
     ]
 
 
@@ -34,7 +43,7 @@ def snippets(language):
 def test_python_runs(code, ray_cluster, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model), names)
+    exec(code.replace(MODEL, tiny_model).replace("orders-model", tiny_model), names)
     if isinstance(config := names.get("config"), GRPOConfig) and not config.model_id:
         keys = "advantage", "policy_loss", "learner_class", "learner_config_dict"
         with running(tiny_model, **{key: getattr(config, key) for key in keys}) as algorithm:
@@ -48,6 +57,32 @@ def test_yaml_is_an_experiment_or_a_part_of_one(text, tmp_path):
         assert prepare(*load_experiments(str(tmp_path / "file.yaml"))).variants
     else:
         assert parse_yaml(text, "snippet").keys() <= {*SETTINGS, *EXPERIMENT_KEYS}
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_the_tutorial_leads_to_a_model_that_transformers_loads(tiny_model, tmp_path):
+    for text in blocks(TUTORIAL, "(?:python|yaml)"):
+        name = text.partition("\n")[0].removeprefix("# ")
+        text = text.replace(MODEL, tiny_model).replace("iteration: 20", "iteration: 2")
+        (tmp_path / name).write_text(text)
+    subprocess.run([sys.executable, "make_data.py"], cwd=tmp_path, check=True)
+    for command in re.findall("(?m)^rllib-llm (.*)", "".join(blocks(TUTORIAL, "sh"))):
+        process = start(*shlex.split(command), cwd=tmp_path)
+        output = process.communicate()
+        assert process.returncode == 0, (command, *output)
+    subprocess.run([sys.executable, "use.py"], cwd=tmp_path, check=True)
+
+
+def test_the_readme_links_to_every_page():
+    text = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [*ROOT.glob("rllib_llm/**/*.py"), *ROOT.glob("tune_configs/*.yaml")]
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_iteration_that_the_manual_walks_through_is_the_real_one():
@@ -72,10 +107,11 @@ def test_commands_parse():
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        assert target.exists()
+        assert target.exists(), path
         if anchor:
             headings = re.findall("(?m)^#+ (.*)", target.read_text().lower())
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            slugs = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in slugs, path
 
 
 def test_every_config_key_and_experiment_key_is_described():
