@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import rllib_llm
 from rllib_llm import GRPO, GRPOConfig, TextPPOConfig
 from rllib_llm.cli.main import make_parser
 from rllib_llm.config.settings import SETTINGS
@@ -86,9 +87,9 @@ def test_the_pages_that_the_source_names_exist():
 
 
 def test_the_iteration_that_the_manual_walks_through_is_the_real_one():
-    (shown,) = snippets("py")
+    (shown,) = blocks(ROOT / "docs/architecture.md", "py")
     body = inspect.getsource(GRPO.training_step).partition("\n")[2]
-    assert shown.values[0] == textwrap.dedent(body)
+    assert shown == textwrap.dedent(body)
 
 
 def test_commands_parse():
@@ -132,11 +133,16 @@ def metric_patterns():
 
 def test_the_manual_describes_every_metric_and_no_other(tiny_model):
     sources = [{**row, "data_source": "ab"[number % 2]} for number, row in enumerate(ROWS)]
-    settings = {"kl_coeff": 0.1, "eval_dataset": sources}
+    settings = {"kl_coeff": 0.1, "eval_dataset": sources, "curriculum": "difficulty"}
     with running(tiny_model, TextPPOConfig, **settings) as algorithm:
         result = algorithm.train()
     with running(tiny_model, advantage="distillation", teacher_model_id=tiny_model) as algorithm:
         result |= algorithm.train()
+    replies = [{**row, "completion": "yes"} for row in sources]
+    config = rllib_llm.SFTConfig().policy(tiny_model).task(dataset=replies, eval_dataset=replies)
+    algorithm = config.training(global_train_batch_size=2).build_algo()
+    result |= algorithm.train()
+    algorithm.stop()
     rllibs = ("timers/", "fault_tolerance/", "env_runner_group/")
     ours = [key for key in result if re.search("/|_lifetime", key) and not key.startswith(rllibs)]
     patterns, known = metric_patterns(), "|".join(metric_patterns())
