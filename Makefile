@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-TESTS := grpo dapo ppo lora little_memory multi_turn agent pictures scale streaming impala vllm
+TESTS := grpo dapo ppo lora little_memory multi_turn agent pictures scale streaming sft distillation \
+	broken impala vllm
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 LOCAL := $(BIN)/python tools/local_ray.py
 # uv installs in seconds what takes pip minutes, but does not read pip's settings.
@@ -46,7 +47,8 @@ test-vllm-wheel: .venv-cuda/.installed
 
 release-test: $(VENV)/.dev $(if $(filter vllm,$(TESTS)),.venv-vllm/.installed)
 ifneq ($(filter-out vllm,$(TESTS)),)
-	$(LOCAL) $(BIN)/rllib-llm test $(addprefix release_tests/,$(filter-out vllm,$(TESTS))) $(ARGS)
+	$(LOCAL) $(BIN)/rllib-llm test $(addprefix release_tests/,$(filter-out vllm,$(TESTS))) \
+		$(addprefix --set num_cpus_for_main_process=,$(CORES)) $(ARGS)
 endif
 ifneq ($(filter vllm,$(TESTS)),)
 	$(LOCAL) .venv-vllm/bin/rllib-llm test release_tests/vllm --output runs/vllm $(ARGS)

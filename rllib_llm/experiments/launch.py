@@ -52,7 +52,8 @@ def preflight(prepared: Prepared, runs_here: bool = True) -> Task | SupervisedTa
     if not prepared.is_ours:
         return None
     task = task_of(resolved := prepared.variants[0].resolved)
-    PromptSource(task, resolved)  # It tries out the curriculum.
+    if isinstance(task, Task):
+        PromptSource(task, resolved)  # It tries out the curriculum.
     if resolved.quantization:
         check_packable(task.source.model_id, empty_model(task.source.config))
     return task

@@ -95,3 +95,8 @@ def test_a_run_names_the_column_that_its_replies_hold(tiny_model):
         watcher = HintWatcher()
         [hint] = [h for r in train(algorithm, 3) for h in watcher.update(r, r["config"])]
     assert hint.advice.endswith("Set answer_key (now id) to 'label'.")
+
+
+def test_check_tries_out_the_curriculum(experiment, capsys):
+    assert main(["check", experiment({"curriculum": "dificulty"})]) == 2
+    assert "Did you mean 'difficulty'" in capsys.readouterr().err
