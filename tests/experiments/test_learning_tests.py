@@ -58,7 +58,8 @@ def test_a_sound_run_passes_and_each_broken_one_misses(
     (tmp_path / "task" / "deaf.py").write_text(DEAF_RUNNER)
     experiment({"num_env_runners": 1}, name="a_sound", **LEARNS)
     experiment({"advantage": "task.py:backwards"}, name="b_flipped", **LEARNS)
-    experiment({"lr": 0}, name="c_frozen", **LEARNS)
+    warned = {"pass_criteria": LEARNS["pass_criteria"] | {"hints/count": 1}}
+    experiment({"lr": 0}, name="c_frozen", **LEARNS | warned)
     unguarded = {"num_env_runners": 1, "max_logprob_gap": None}  # The guard would stop it at once.
     experiment(unguarded, name="d_stale", run="deaf.py:NeverPublishes", **LEARNS)
     monkeypatch.setenv("TEST_OUTPUT_JSON", str(tmp_path / "out.json"))
@@ -66,6 +67,7 @@ def test_a_sound_run_passes_and_each_broken_one_misses(
     assert main(["test", str(tmp_path / "task"), "--output", str(tmp_path)]) == 1
     tests = json.loads((tmp_path / "out.json").read_text())["tests"]
     assert [test["status"] for test in tests] == ["passed", "missed", "missed", "missed"]
+    assert [check["passed"] for check in tests[2]["checks"]] == [False, True]
     suite = ElementTree.parse(tmp_path / "test_results.xml").getroot()
     assert (suite.get("tests"), len(suite.findall("*/failure"))) == ("4", 3)
     assert capsys.readouterr().out.count("MISSED") == 3
