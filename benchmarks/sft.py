@@ -42,7 +42,6 @@ def main() -> None:
         ours = run(sys.executable, HERE / "sft_sides.py", "ours", job.name)
         theirs = run(arguments.trl_python, HERE / "sft_sides.py", "trl", job.name)
     have_passed = [compare(name, ours.lines, theirs.lines, clock) for name in TARGETS]
-    print(f"peak memory: ours {ours.peak_gib:.2f} GiB, TRL {theirs.peak_gib:.2f} GiB")
     sys.exit(not all(have_passed))
 
 

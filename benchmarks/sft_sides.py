@@ -4,6 +4,7 @@ A dataset is one batch, so both see the same rows in every step. The rate is too
 weight, so every step of a workload must report the same loss.
 """
 
+import gc
 import json
 import sys
 import tempfile
@@ -48,6 +49,8 @@ def ours(model: str, steps: int, workloads: dict[str, Any]) -> None:
             line["computed"] = line["tokens"] * (1 - result["perf/tree_saved_ratio"])
             print(json.dumps(line), flush=True)
         algorithm.stop()
+        del algorithm
+        gc.collect()  # Reference cycles would keep this model beside the next.
 
 
 def trl(model: str, steps: int, workloads: dict[str, Any]) -> None:

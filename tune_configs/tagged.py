@@ -12,9 +12,9 @@ def held_out_demonstrations() -> list[dict[str, str]]:
 
 
 def wordy_demonstrations() -> list[dict[str, str]]:
-    """Two in three say more than the answer, which leaves something for RL to mend."""
+    """Four in five say more than the answer, which leaves something for RL to mend."""
     rows = enumerate(training_rows()[:256])
-    return [_shown(row, f"It is {row['answer']}" if n % 3 else row["answer"]) for n, row in rows]
+    return [_shown(row, f"It is {row['answer']}" if n % 5 else row["answer"]) for n, row in rows]
 
 
 def answer_in_tags(completions: list[str], answer: list[str], **_: object) -> list[float]:

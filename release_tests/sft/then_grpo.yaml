@@ -32,7 +32,7 @@ sft:
 grpo-after-sft:
   run: GRPO
   start_from: sft
-  stop: {training_iteration: 6}
+  stop: {training_iteration: 8}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.5}
     evaluation/score/mean: 0.8
@@ -41,4 +41,6 @@ grpo-after-sft:
   config:
     <<: *task
     eval_dataset: ../../tune_configs/extraction.py:held_out_rows
-    evaluation_interval: 6
+    evaluation_interval: 8
+    num_unique_prompts_per_iter: 8
+    lr_decay_steps: auto  # At a constant rate, momentum goes on to spoil what has been learnt.
