@@ -63,13 +63,13 @@ def inspect_experiment(
         yield Finding("warning", "There is no eval_dataset, so nothing shows what generalises.")
     rows = f"{config.global_train_batch_size} rows a step"
     yield Finding("Batch", rows if config.is_supervised else str(config.batch_sizes))
-    if remark := unusual_rate(vars(config)):
-        yield Finding("warning", remark)
     if isinstance(task, Task):
         yield from _players(task)
         yield from _rewards(task, config)
     yield from _resources(prepared, runs_here)
     footprint = Footprint(config, task, machine, longest_expected(task))
+    if remark := unusual_rate(vars(config), footprint.sizes.total):
+        yield Finding("warning", remark)
     yield from judge_footprint(footprint, experiment.spec, output, runs_here)
     needed = footprint.sizes.total * FP32 if num_sampled_groups else 0
     if needed > host_bytes() and not torch.cuda.is_available():

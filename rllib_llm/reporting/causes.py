@@ -20,6 +20,7 @@ ENTROPY_SHARE_OF_PEAK = 0.1
 NOTHING, UNSOLVED, SOLVED = 0.15, 0.7, 0.9
 # Published recipes use about 1e-6 for all weights, and ten times that or more for an adapter.
 USUAL_RATE, USUAL_LORA_RATE = 1e-6, 1e-5
+TOY_PARAMETERS = 20_000_000  # A smaller model may well need a rate of 1e-2.
 FLAT_RESULTS_AT_A_LOW_RATE = 6
 FLAT_RESULTS_WHILE_CUT_OFF = 10
 SEE_REPLIES = "`rllib-llm check --sample 4` shows replies beside their references."
@@ -30,7 +31,7 @@ def usual_rate(facts: Facts) -> float:
     return USUAL_LORA_RATE if has_adapter else USUAL_RATE
 
 
-def unusual_rate(config: Mapping[str, Any]) -> str | None:
+def unusual_rate(config: Mapping[str, Any], num_parameters: int) -> str | None:
     """What can be said of the rate before any training."""
     facts = Facts()
     facts.config = config
@@ -39,7 +40,7 @@ def unusual_rate(config: Mapping[str, Any]) -> str | None:
     span = f"Rates for {kind} run from {format_setting(usual)} to {format_setting(100 * usual)}."
     if 0 < rate < usual / 5:
         return f"{facts.setting('lr')} is likely too low to move the model. {span}"
-    if rate > 500 * usual:
+    if rate > 500 * usual and num_parameters >= TOY_PARAMETERS:
         return f"{facts.setting('lr')} is likely to damage a pretrained model. {span}"
     return None
 

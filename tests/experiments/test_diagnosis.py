@@ -1,6 +1,7 @@
 """Broken tasks on a real model, from `check --sample` and from a run's results."""
 
 import json
+import shutil
 import string
 
 import pytest
@@ -75,13 +76,12 @@ def test_check_plays_an_env_and_a_task_without_a_reward(check, tiny_model):
     assert "warning" not in check(config, "--sample=1").partition("Sampled")[2].partition("\n\n")[0]
 
 
-@pytest.mark.parametrize(
-    ("config", "said"),
-    [({"lr": 1e-6, "lora_rank": 2}, "too low"), ({"lr": 3e-2}, "likely to damage"), ({}, None)],
-)
-def test_check_doubts_a_rate_far_from_the_usual(check, config, said):
-    lines = [line for line in check(config).splitlines() if "lr (now" in line]
-    assert [said in line for line in lines] == [True] * bool(said)
+def test_check_doubts_a_rate_far_from_the_usual(check, tiny_model, tmp_path):
+    assert "lr (now 1e-6) is likely too low" in check({"lr": 1e-6, "lora_rank": 2})
+    assert "lr (now" not in check({"lr": 3e-2})
+    config = shutil.copytree(tiny_model, tmp_path / "wide") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 2**18}))
+    assert "likely to damage" in check({"lr": 3e-2, "model_id": str(config.parent)})
 
 
 def test_a_run_names_the_column_that_its_replies_hold(tiny_model):
