@@ -1,7 +1,7 @@
 # SFT teaches the model to refuse. Its former self, as the teacher, then brings its answers back.
 refusing:
   run: SFT
-  stop: {training_iteration: 6}
+  stop: {training_iteration: 4}
   pass_criteria:
     actor/loss: {max: 1}
   checkpoint: {at_end: false, keep_best: 0}
@@ -14,7 +14,7 @@ refusing:
 distillation:
   run: GRPO
   start_from: refusing
-  stop: {training_iteration: 12}
+  stop: {training_iteration: 18}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
     evaluation/score/mean: 0.8
@@ -27,9 +27,10 @@ distillation:
     dataset: capitals.py:training_rows
     eval_dataset: capitals.py:held_out_rows
     eval_reward: capitals.py:names_the_capital  # no reward is trained on
-    evaluation_interval: 12
+    evaluation_interval: 18
     export_at_end: false
-    max_response_tokens: 12
+    max_response_tokens: 10
     num_unique_prompts_per_iter: 8
     generations_per_prompt: 4
-    lr: 2e-5
+    lr: 3e-5
+    lr_decay_steps: auto

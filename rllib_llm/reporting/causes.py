@@ -220,6 +220,8 @@ def _entropy_has_jumped(facts: Facts) -> str | None:
     start, last = facts.start("token_entropy"), facts.recent("token_entropy", 2)
     if len(last) < 2 or not min(last) >= max(start + ENTROPY_RISE, ENTROPY_RISE * start):
         return None
+    if facts["teacher_kl"] < facts.start("teacher_kl"):
+        return None  # It is taking on its teacher's entropy.
     # Replies that wander more, but also score more, are no damage.
     best = max(facts.start("reward"), facts.best_level)
     if facts["reward"] > facts.start("reward") and facts["reward"] >= UNSOLVED * best:

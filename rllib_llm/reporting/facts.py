@@ -23,6 +23,7 @@ _SOURCES = {
     "found": ("rollout/answer_found_ratio",),
     "unpaid": ("rollout/answer_unpaid_ratio",),
     "length_preference": ("rollout/length_preference",),
+    "teacher_kl": ("actor/teacher_kl",),
     "rate": ("actor/lr", "lr"),
     "held_out": ("evaluation/score/mean",),
     "held_out_low": ("evaluation/score/ci_low",),
@@ -66,7 +67,7 @@ LIKELIER_ANSWER_KEY = "rollout/likelier_answer_key"
 
 _FOLLOWED = (
     *("reward", "tied", "cut_off", "token_entropy", "length"),
-    *("found", "unpaid", "length_preference", "rate"),
+    *("found", "unpaid", "length_preference", "rate", "teacher_kl"),
 )
 
 Finding = tuple[str, str] | None

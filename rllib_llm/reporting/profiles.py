@@ -11,6 +11,7 @@ LANGUAGE_MODEL = Profile(
         # Dynamic sampling drops tied groups, which biases critic/score/mean.
         Column("reward", ("rollout/unfiltered_score/mean", "critic/score/mean")),
         Column("eval", "evaluation/score/mean", optional=True),
+        Column("teacher kl", "actor/teacher_kl", optional=True),
         Column("length", "response_length/mean"),
         Column("tied", "rollout/tied_group_ratio", "percent", optional=True),
         Column("entropy", "actor/entropy", optional=True),
@@ -57,7 +58,6 @@ LANGUAGE_MODEL = Profile(
             Column("ppo kl", "actor/ppo_kl"),
             Column("clipped", "actor/pg_clipfrac", "percent"),
             Column("reference kl", "actor/reference_kl"),
-            Column("teacher kl", "actor/teacher_kl"),
             Column("sampler gap", "rollout/logprob_gap"),
             Column("masked", "rollout/importance_masked_ratio", "percent"),
             Column("effective samples", "rollout/effective_sample_size", "percent"),

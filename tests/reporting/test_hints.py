@@ -212,11 +212,12 @@ def test_a_broken_run_gets_its_cause_and_none_of_its_symptoms(name, setting, cur
         ({"reward": [0.9] * 12 + [0.3]}, {"curriculum": "difficulty"}),
         (NOTHING | {"cut_off": 0.8, "rate": 1e-7}, {"teacher_model_id": "large", "lr": 1e-7}),
         (RISING | {"tied": 1.0}, {"generations_per_prompt": 1}),
+        ({"entropy": [0.1, 1, 2.4], "actor/teacher_kl": [5, 3, 1]}, {"teacher_model_id": "large"}),
     ],
     ids=[
         *("solved", "learns at a low rate", "explores", "held-out noise", "a usual slow start"),
         *("warming up", "resumed on a plateau", "harder prompts"),
-        *("a teacher", "groups of one"),
+        *("a teacher", "groups of one", "a teacher that wanders"),
     ],
 )
 def test_a_healthy_run_gets_no_warning(curves, config):

@@ -74,9 +74,9 @@ def _groups(groups: Sequence[PlayedGroup], width: int) -> Iterator[str]:
         if group.reference is not None:
             yield f"  reference  {abridged(group.reference, width - 16)}"
         ranked = sorted(group.episodes, key=functools.partial(_rank, group), reverse=True)
-        shown = {"up": ranked[0], "down": ranked[-1]} if group.push else {"no push": ranked[0]}
-        for label, episode in shown.items():
-            push = f"{label} {episode.advantage:+.2f}" if group.push else label
+        for episode in [ranked[0], *ranked[1:][-1:]] if group.push else ranked[:1]:
+            label = "up" if episode.advantage > 0 else "down"
+            push = f"{label} {episode.advantage:+.2f}" if episode.advantage else "no push"
             facts = f"(score {format_value(episode.score)}{', cut off' * episode.is_cut_off})"
             yield f"  {push:10} {abridged(episode.reply, width - 18 - len(facts))}  {facts}"
 
