@@ -36,6 +36,7 @@ IS_STRING = "prompt is a string"
 COMPLETION_NAMES = ("response", "output", "answer", "solution", "target")
 """One of them stands in for `completion`, if it is the only one."""
 _CALL_FORM = 'Write each as {"function": {"name": "...", "arguments": {...}}}'
+_PARTS_OF_A_PROMPT = ("system", "system_prompt", "instruction", "input", "context")
 _HIDDEN = {fold(name.partition(".")[0]) for name in (MESSAGES, TOOLS, *ANSWER_NAMES)}
 
 
@@ -64,7 +65,8 @@ class ConversationTable:
         self._table = table
         self._prompt, self._completion = _find_columns(table, keys)
         self._tools = find_column(table, TOOLS)
-        self.name, self.folder, self.notes = table.name, table.folder, table.notes
+        self.name, self.folder = table.name, table.folder
+        self.notes = [*table.notes, *self._notes_on_unused_columns()]
         self.columns = [(MESSAGES,), *(c for c in table.columns if fold(c[0]) not in _HIDDEN)]
         self.digest = table.digest + repr((self._prompt, self._completion)).encode()
 
@@ -89,9 +91,19 @@ class ConversationTable:
             found = zip(columns, batch[len(own) :], strict=True)
             yield [messages if column == (MESSAGES,) else values for column, values in found]
 
+    def _notes_on_unused_columns(self) -> Iterator[str]:
+        for name in _PARTS_OF_A_PROMPT:
+            column = find_column(self._table, name)
+            if column and column not in (self._prompt, self._completion):
+                yield (
+                    f"{self.name}: the model is not shown the column {column[0]!r}. If it is part "
+                    f"of the prompt, put it into {self._prompt[0]!r}."
+                )
+
     def _converted(self, index: int, prompt: Any, completion: Any, tools: Any) -> Record:
         if type(completion) in (int, float) and completion == completion:
-            completion = str(completion)
+            # pandas writes 4 as 4.0 in a column with gaps.
+            completion = str(completion).removesuffix(".0")
         # Arrow gives each call and each schema the fields of all the others.
         tidy = (lambda value: value) if isinstance(self._table, RecordTable) else _without_nulls
         column: Column | None = self._prompt

@@ -11,8 +11,10 @@ from rllib_llm.reporting.text import plain
 TIED_SHARE = 0.85
 CUT_OFF_SHARE = 0.5
 BLOCKING_SHARE = 0.7
-FOUND_SHARE = 0.15
+FOUND_SHARE, MOSTLY = 0.15, 0.8
+USUAL_GROUP_SIZE = 8
 LENGTH_PREFERENCE = 0.7
+LENGTH_PREFERENCE_ALONE = 0.9  # Without references, right replies cannot be set apart.
 ENTROPY_RISE = 1.5
 ENTROPY_FLOOR = 0.01
 ENTROPY_SHARE_OF_PEAK = 0.1
@@ -94,9 +96,12 @@ def length_wins(facts: Facts) -> Finding:
     known = facts.recent("length_preference", facts.window)
     if len(known) < min(2, facts.window) or not abs(lean := mean(known)) >= LENGTH_PREFERENCE:
         return None
+    whatever = ", right or wrong" * (facts["found"] >= 0)
+    if not whatever and abs(lean) < LENGTH_PREFERENCE_ALONE:
+        return None
     return (
         f"Length alone can win the reward: the {'longer' if lean > 0 else 'shorter'} of two "
-        f"replies scores more in {(1 + abs(lean)) / 2:.0%} of cases, right or wrong.",
+        f"replies scores more in {(1 + abs(lean)) / 2:.0%} of cases{whatever}.",
         "Unless that is the aim, make reward pay for the answer, or lower the length's share in "
         "reward_weights.",
     )
@@ -142,13 +147,17 @@ def grader_wants_another_format(facts: Facts) -> Finding:
 def replies_cut_off(facts: Facts) -> Finding:
     if not (share := facts.level("cut_off")) > CUT_OFF_SHARE:
         return None
-    is_stuck = share > BLOCKING_SHARE and facts.level("tied") >= BLOCKING_SHARE
+    # If more groups differ than the finished replies can account for, the others score too.
+    size, tied = facts.number("generations_per_prompt", USUAL_GROUP_SIZE), facts.level("tied")
+    is_obstacle = 1 - tied <= size * (1 - share) + 0.1
+    is_stuck = is_obstacle and min(share, tied) >= BLOCKING_SHARE
     shares = facts.recent("cut_off")
     # A model often learns to end its replies in time, and that needs no advice.
-    is_flat = len(shares) >= FLAT_RESULTS_WHILE_CUT_OFF and not _has_moved(facts)
-    is_lasting = len(shares) == HISTORY and min(shares) > CUT_OFF_SHARE
+    patience = FLAT_RESULTS_WHILE_CUT_OFF * (1 if is_obstacle else 2)
+    is_flat = len(shares) >= patience and not _has_moved(facts)
+    is_lasting = is_obstacle and len(shares) == HISTORY and min(shares) > CUT_OFF_SHARE
     is_unknown = math.isnan(facts["tied"])  # Another trainer's log says no more than the share.
-    if not (is_stuck or is_flat or is_lasting or is_unknown) or _is_solved(facts):
+    if not (is_stuck or is_flat or is_lasting or is_unknown) or _has_learned(facts):
         return None
     if not is_stuck and facts.level("found") - facts.level("unpaid") >= 2 * FOUND_SHARE:
         return None  # They have answered by then.
@@ -159,7 +168,8 @@ def replies_cut_off(facts: Facts) -> Finding:
 
 
 def task_too_hard(facts: Facts) -> Finding:
-    if not _earns_nothing(facts) or facts.start("tied") < 0.5:
+    # In small batches, a few results may earn nothing by chance.
+    if not (_earns_nothing(facts) and mean(facts.recent("tied")) >= TIED_SHARE):
         return None
     if math.isnan(facts.level("found")):
         cause = "The task is too hard for this model, or the reward cannot be won."
@@ -187,8 +197,7 @@ def task_too_easy(facts: Facts) -> Finding:
 
 def groups_tie(facts: Facts) -> Finding:
     tied = facts.level("tied")
-    has_learned = facts.level("reward") >= UNSOLVED * facts.highest > 0 and _scores_vary(facts)
-    if not tied >= 0.9 or has_learned or _is_solved(facts) or not _is_graded(facts):
+    if not tied >= 0.9 or _has_learned(facts) or not _is_graded(facts):
         return None
     evidence = f"{tied:.0%} of groups tie, and a tied group teaches nothing."
     if facts["lowest"] == facts["highest"]:
@@ -207,7 +216,7 @@ def entropy_collapses(facts: Facts) -> Finding:
     if not (0 <= entropy < ENTROPY_FLOOR or facts["token_entropy"] < ENTROPY_SHARE_OF_PEAK * peak):
         return None
     # A model that has learned its task is rightly sure of its replies.
-    if facts.level("reward") >= UNSOLVED * facts.highest > 0 or facts.has_risen("reward"):
+    if _has_learned(facts) or facts.has_risen("reward"):
         return None
     origin = f" from {format_value(peak)}" if peak > 2 * max(entropy, ENTROPY_FLOOR) else ""
     return (
@@ -235,9 +244,12 @@ def _reward_has_collapsed(facts: Facts) -> str | None:
     best, now = max(facts.start("reward"), facts.best_level), facts.level("reward")
     if not best - now > 0.6 * (best - min(0.0, facts.worst_level)) > 0:
         return None
-    is_clear = facts.count > 2 * facts.window and best - now > 4 * facts.noise("reward")
+    least = max(5 * facts.noise("reward"), 0.2 * (facts.highest - facts.lowest))
+    is_clear = facts.count > 3 * facts.window and best - now > least
     earlier_ties = mean(facts.recent("tied")[: -facts.window])
-    if is_clear or (earlier_ties <= 0.5 and _earns_nothing(facts)):
+    start, entropy = facts.start("token_entropy"), facts.level("token_entropy")
+    has_changed = entropy > 2 * start or entropy < start / 2
+    if is_clear or (earlier_ties <= 0.5 and has_changed and _earns_nothing(facts)):
         return f"the reward fell from {format_value(best)} to {format_value(now)}"
     return None
 
@@ -245,11 +257,14 @@ def _reward_has_collapsed(facts: Facts) -> str | None:
 def _has_seized_up(facts: Facts) -> str | None:
     """The model has settled on replies that earn no more than those it began with."""
     start, tied = facts.start("tied"), facts.level("tied")
-    if facts.is_resumed or not (tied >= 0.6 and tied - start >= 0.4):
+    is_sudden = facts.count <= 2 * facts.window and start < 1
+    if facts.is_resumed or not (tied >= 0.6 and (is_sudden or tied - start >= 0.4)):
         return None
-    first, entropy = facts.start("token_entropy"), facts.level("token_entropy")
+    first = facts.start("token_entropy")
+    entropy = max(facts.recent("token_entropy", 2), default=math.nan)
     gain = facts.level("reward") - facts.start("reward")
-    if entropy < first / 3 and gain <= 0.05 * (facts.highest - facts.lowest):
+    has_fallen = entropy < min(first / 3, first - 0.5) and not _has_learned(facts)
+    if has_fallen and gain <= 0.05 * (facts.highest - facts.lowest):
         return (
             f"entropy fell from {format_value(first)} to {format_value(entropy)} and "
             f"{tied:.0%} of groups now tie, with no gain in reward"
@@ -267,8 +282,12 @@ def _has_moved(facts: Facts) -> bool:
 
 
 def _earns_nothing(facts: Facts) -> bool:
-    is_low = facts.level("reward") <= NOTHING * max(facts.highest, 0)
-    return is_low and _is_graded(facts) and facts.level("tied") >= TIED_SHARE
+    if not (facts.level("tied") >= TIED_SHARE and _is_graded(facts)):
+        return False
+    # What every reply gets, as for its format, is a floor if most of them lack the answer.
+    has_floor = facts.level("found") < MOSTLY and not _is_solved(facts)
+    floor = max(facts.lowest, 0) if has_floor else 0
+    return facts.level("reward") - floor <= NOTHING * max(facts.highest - floor, 0) + 1e-9
 
 
 def _is_graded(facts: Facts) -> bool:
@@ -281,11 +300,29 @@ def _nothing_earned(facts: Facts) -> str:
     return f"Replies almost never score, and {facts.level('tied'):.0%} of groups tie."
 
 
+def _has_learned(facts: Facts) -> bool:
+    floor = max(facts.lowest, 0)
+    is_high = facts.level("reward") - floor >= UNSOLVED * (facts.highest - floor) > 0
+    return is_high or _is_solved(facts)
+
+
 def _is_solved(facts: Facts) -> bool:
-    passing = facts.number("eval_pass_threshold", 1.0)
-    # A constant score may be any part of the scale, unless it is the one that passes.
-    is_top = facts.highest == passing or (facts.highest > passing and _scores_vary(facts))
-    return is_top and facts.level("reward") >= SOLVED * facts.highest
+    floor = max(facts.lowest, 0) if _scores_vary(facts) else 0
+    if not facts.level("reward") - floor >= SOLVED * (facts.highest - floor) > 0:
+        return False
+    if _scores_vary(facts):
+        return facts.highest >= min(_full_marks(facts), facts.number("eval_pass_threshold", 1.0))
+    # A constant score may be any part of the scale, so the replies have a say.
+    found = facts.level("found")
+    return found >= MOSTLY or (facts.highest == _full_marks(facts) and not found < FOUND_SHARE)
+
+
+def _full_marks(facts: Facts) -> float:
+    """If every reward runs up to 1."""
+    weights, rewards = facts.config.get("reward_weights"), facts.config.get("reward")
+    if isinstance(weights, list | tuple):
+        return sum(w for w in weights if isinstance(w, int | float) and w > 0)
+    return len(rewards) if isinstance(rewards, list | tuple) else 1.0
 
 
 def _scores_vary(facts: Facts) -> bool:

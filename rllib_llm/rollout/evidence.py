@@ -56,9 +56,12 @@ def references_of(answer: Any) -> list[str]:
 def ends_with_one_of(reply: str, references: Iterable[str]) -> bool:
     """Whether a reference stands near the end of the reply, and not inside a word or a number."""
     for reference in references:
-        ending = reply[-ENDING_CHARS - len(reference) :].casefold()
-        if (wanted := reference.casefold()) in ending and re.search(
-            rf"(?<![a-z\d])(?<!\d[.,]){re.escape(wanted)}(?![a-z\d]|[.,]\d)", ending
+        # The choice "A" is not the word "a".
+        fold = str.casefold if len(reference) > 1 else str
+        ending, wanted = fold(reply[-ENDING_CHARS - len(reference) :]), fold(reference)
+        start = r"(?<![a-zA-Z\d])" + r"(?<!-)(?<!\d[.,])" * wanted[0].isdigit()
+        if wanted in ending and re.search(
+            rf"{start}{re.escape(wanted)}(?![a-zA-Z\d]|[.,]\d)", ending
         ):
             return True
     return False
@@ -76,26 +79,27 @@ def evidence_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def answer_shares(groups: Sequence[AttemptGroup]) -> tuple[float, float]:
-    """The shares of replies that hold their reference, and that do so but score nothing."""
-    marked = [
-        (ends_with_one_of(attempt.reply, group.references), attempt.score <= 0)
-        for group in groups
-        if group.references
-        for attempt in group.attempts
-    ]
-    if not marked:
+    """The shares of replies that hold their reference, and that do so but gain nothing by it."""
+    scores: dict[bool, list[float]] = {True: [], False: []}
+    for group in groups:
+        for attempt in group.attempts if group.references else ():
+            scores[ends_with_one_of(attempt.reply, group.references)].append(attempt.score)
+    if not (total := len(scores[True]) + len(scores[False])):
         return math.nan, math.nan
-    return sum(holds for holds, _ in marked) / len(marked), sum(map(all, marked)) / len(marked)
+    floor = max(0.0, min(scores[False], default=0.0))
+    return len(scores[True]) / total, sum(score <= floor for score in scores[True]) / total
 
 
 def length_preference(groups: Sequence[AttemptGroup]) -> float:
     """From -1, where the shorter of two replies always scores more, to 1, where the longer does.
 
     Right replies often have a length of their own. So the figure is also taken among the replies
-    that lack the reference, and the smaller of the two counts.
+    that lack the reference, or else the top score, and the smaller of the two counts.
     """
 
     def is_wrong(group: AttemptGroup, attempt: Attempt) -> bool:
+        if not group.references:
+            return attempt.score < max(other.score for other in group.attempts)
         reply = attempt.reply.casefold()
         return not any(reference.casefold() in reply for reference in group.references)
 
@@ -113,9 +117,11 @@ def likelier_answer_key(groups: Sequence[AttemptGroup], found: float) -> str:
     for group in groups:
         for name, value in group.other_columns.items():
             texts = references_of(value)
-            # Replies repeat their prompt, so a part of it counts only under an answer's name.
-            if _ANSWER_LIKE.search(name) or not any(text in group.prompt for text in texts):
-                hits[name] += sum(ends_with_one_of(a.reply, texts) for a in group.attempts)
+            replies = [attempt.reply for attempt in group.attempts]
+            # Replies repeat their prompt, so a part of it counts only if it is most of the reply.
+            if any(text in group.prompt for text in texts) and not _ANSWER_LIKE.search(name):
+                replies = [reply for reply in replies if len(reply) < 2 * len(texts[0])]
+            hits[name] += sum(ends_with_one_of(reply, texts) for reply in replies)
     total = sum(len(group.attempts) for group in groups)
     least = total * max(MIN_SHARE_IN_REPLIES, 0.0 if math.isnan(found) else 4 * found)
     names = [name for name, count in hits.most_common() if count >= least > 0]

@@ -117,6 +117,10 @@ FLAT = {"reward": [0.11, 0.08, 0.1, 0.12, 0.09, 0.1] * 6}
 RISING = {"reward": [0.1, 0.2, 0.35, 0.4, 0.55, 0.7, 0.8, 0.85, 0.97, 1.0]}
 
 
+def constant(score):
+    return NOTHING | dict.fromkeys(("reward", "lowest", "highest"), score)
+
+
 @pytest.mark.parametrize(
     ("name", "setting", "curves", "config"),
     [
@@ -170,15 +174,24 @@ RISING = {"reward": [0.1, 0.2, 0.35, 0.4, 0.55, 0.7, 0.8, 0.85, 0.97, 1.0]}
         ("replies_cut_off", "max_response_tokens (now 16)", NOTHING | {"cut_off": 1.0}, {}),
         ("replies_cut_off", "max_response_tokens", FLAT | {"cut_off": 0.6, "found": 0.1}, {}),
         ("task_too_hard", "dataset", NOTHING | {"cut_off": 0.3}, {}),
+        ("task_too_hard", "dataset", constant(1), {"reward": ["right", "formatted"]}),
+        (
+            "grader_wants_another_format",
+            "reward",
+            constant(0.1) | {"found": 0.4, "unpaid": 0.4},
+            {},
+        ),
+        ("task_too_easy", "dataset", constant(100) | {"found": 1.0}, {}),
+        ("rate_too_high", "lr", FLAT | {"entropy": [3.7, 0.8], "tied": 0.8, "cut_off": 1.0}, {}),
         ("task_too_hard", "dataset", NOTHING | {"reward": -1, "lowest": -1, "highest": -1}, {}),
         ("task_too_easy", "harder dataset", {"reward": 0.98, "tied": 0.9, "entropy": 0.001}, {}),
         (
             "groups_tie",
             "Check that reward",
-            NOTHING | dict.fromkeys(("reward", "lowest", "highest"), 3),
+            constant(3) | {"found": math.nan},
             {},
         ),
-        ("length_wins", "reward_weights", RISING | {"lean": 0.9, "cut_off": 0.9}, {}),
+        ("length_wins", "reward_weights", RISING | {"lean": 0.8, "found": 0.3, "cut_off": 0.9}, {}),
         (
             "length_penalty_wins",
             "overlong_buffer_tokens (now auto)",
@@ -203,6 +216,8 @@ def test_a_broken_run_gets_its_cause_and_none_of_its_symptoms(name, setting, cur
             | {"tied": [0] * 8 + [1], "entropy": [2] * 8 + [0.001], "cut_off": [0.9] * 6 + [0]},
             {},
         ),
+        (RISING | {"cut_off": 1.0, "tied": 0.75}, {}),
+        (RISING | {"lean": -0.8}, {}),
         (RISING | {"rate": 1e-7}, {"lr": 1e-7}),
         (RISING | {"entropy": [0.2, 0.2, 2.5]}, {}),
         (RISING | {"held_out": [0.5, 0.5, 0.4]}, {}),
@@ -215,7 +230,8 @@ def test_a_broken_run_gets_its_cause_and_none_of_its_symptoms(name, setting, cur
         ({"entropy": [0.1, 1, 2.4], "actor/teacher_kl": [5, 3, 1]}, {"teacher_model_id": "large"}),
     ],
     ids=[
-        *("solved", "learns at a low rate", "explores", "held-out noise", "a usual slow start"),
+        *("solved", "replies of a fixed length", "brief replies are right"),
+        *("learns at a low rate", "explores", "held-out noise", "a usual slow start"),
         *("warming up", "resumed on a plateau", "harder prompts"),
         *("a teacher", "groups of one", "a teacher that wanders"),
     ],

@@ -6,6 +6,7 @@ import pytest
 from rllib_llm.rollout.evidence import (
     Attempt,
     AttemptGroup,
+    answer_shares,
     ends_with_one_of,
     length_preference,
     likelier_answer_key,
@@ -25,6 +26,10 @@ from rllib_llm.rollout.evidence import (
         ("So it is 180.", 18, False),
         ("So it is 18.5", 18, False),
         ("So it is 2,018", "018", False),
+        ("It is -5", 5, False),
+        ("It is -5", -5, True),
+        ("A hard one: C", "C", True),
+        ("This is a hard one: C", "A", False),
         ("Parisian", "Paris", False),
         ("18, or wait. " + "Let me think. " * 20, 18, False),
         ("anything", "", False),
@@ -64,4 +69,14 @@ def test_a_column_is_a_likelier_answer_unless_replies_only_repeat_it_from_the_pr
 
     assert key("12 times 34?", a=12, b=34, product=408) == "product"
     assert key("12 times 34?", a=12, b=34) == ""
+    assert key("Repeat: 12 times 34 is 408", line="12 times 34 is 408") == "line"
     assert key("Which of 408 and 407?", first=408, gold=408) == "gold"
+
+
+def test_an_answer_is_unpaid_if_it_scores_no_more_than_a_reply_without_it():
+    def shares(right, wrong):
+        attempts = [Attempt("7", right, False, 1), Attempt("8", wrong, False, 1)]
+        return answer_shares([AttemptGroup(attempts, ["7"])])
+
+    assert shares(0, 0) == shares(0.1, 0.1) == shares(-1, -1) == (0.5, 0.5)
+    assert shares(1, 0) == shares(1.1, 0.1) == shares(1, -1) == (0.5, 0)

@@ -245,3 +245,9 @@ def test_a_mix_keeps_its_weights_and_its_parts_their_columns(tiny_model):
     assert marked(task) == [f"{ASKED}«1<|end|>»", f"{ASKED}«2<|end|>»"]
     with pytest.raises(ConfigError, match="sets reward, which SFT would ignore"):
         task_for(tiny_model, {"mix": [own | {"reward": "exact_match"}]})
+
+
+def test_a_part_of_the_prompt_that_is_left_out_gets_a_note(tiny_model):
+    task = task_for(tiny_model, [{"instruction": "Add", "context": "2 and 2", "response": 4.0}])
+    assert "«4<|end|>»" in marked(task)[0]
+    assert [note for note in task.notes if "not shown the column 'context'" in note]

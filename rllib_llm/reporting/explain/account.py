@@ -68,7 +68,7 @@ def _groups(groups: Sequence[PlayedGroup], width: int) -> Iterator[str]:
     yield f"{pushing} of {counted(len(groups), 'group')} moved the model. Mean score {score}."
     found, unpaid = answer_shares([group.as_evidence() for group in groups])
     if not math.isnan(found):
-        yield f"{found:.0%} of replies hold the reference; {unpaid:.0%} hold it and score nothing."
+        yield f"{found:.0%} of replies hold the reference; {unpaid:.0%} hold it to no gain."
     for group in groups[:_GROUPS_SHOWN]:
         yield from ("", abridged(group.question, width - 4), f"  row        {group.location}")
         if group.reference is not None:
