@@ -17,6 +17,7 @@ LENGTH_PREFERENCE = 0.7
 LENGTH_PREFERENCE_ALONE = 0.9  # Without references, right replies cannot be set apart.
 ENTROPY_RISE = 1.5
 ENTROPY_FLOOR = 0.01
+STILL_ENTROPY = 0.01
 ENTROPY_SHARE_OF_PEAK = 0.1
 # These are shares of the highest score so far.
 NOTHING, UNSOLVED, SOLVED = 0.15, 0.7, 0.9
@@ -24,7 +25,7 @@ NOTHING, UNSOLVED, SOLVED = 0.15, 0.7, 0.9
 USUAL_RATE, USUAL_LORA_RATE = 1e-6, 1e-5
 TOY_PARAMETERS = 20_000_000  # A smaller model may well need a rate of 1e-2.
 FLAT_RESULTS_AT_A_LOW_RATE = 6
-FLAT_RESULTS_WHILE_CUT_OFF = 10
+FLAT_RESULTS = 10
 SEE_REPLIES = "`rllib-llm check --sample 4` shows replies beside their references."
 
 
@@ -59,20 +60,28 @@ def rate_too_high(facts: Facts) -> Finding:
 
 
 def rate_too_low(facts: Facts) -> Finding:
-    rate = facts.number("lr", facts["rate"])
-    if facts.is_resumed or facts.count > 10 * HISTORY or not rate <= 2 * usual_rate(facts):
+    rate, usual = facts.number("lr", facts["rate"]), usual_rate(facts)
+    entropies = facts.recent("token_entropy")
+    if facts.is_resumed or facts.count > 10 * HISTORY or not entropies:
+        return None
+    if rate < usual / 2:
+        needed = FLAT_RESULTS_AT_A_LOW_RATE
+    elif 0 < max(entropies) - min(entropies) < STILL_ENTROPY * min(entropies):
+        needed = FLAT_RESULTS
+    elif rate <= 2 * usual:
+        needed = HISTORY
+    else:
         return None
     # Results during a warm-up do not count.
     num_results = sum(used >= rate / 2 for used in facts.recent("rate"))
-    needed = FLAT_RESULTS_AT_A_LOW_RATE if rate < usual_rate(facts) / 2 else HISTORY
     if num_results < needed or mean(facts.recent("tied")) >= TIED_SHARE or _has_moved(facts):
         return None
     adapter = ": an adapter needs ten times the rate of full training, or more"
     return (
         f"Nothing has moved in {facts.count} iterations, although groups differ: the reward is "
         f"still about {format_value(facts.level('reward'))}.",
-        f"Raise {facts.setting('lr')} to {format_setting(10 * max(rate, usual_rate(facts)))}"
-        f"{adapter * (usual_rate(facts) == USUAL_LORA_RATE)}.",
+        f"Raise {facts.setting('lr')} to {format_setting(10 * max(rate, usual))}"
+        f"{adapter * (usual == USUAL_LORA_RATE)}.",
     )
 
 
@@ -149,11 +158,11 @@ def replies_cut_off(facts: Facts) -> Finding:
         return None
     # If more groups differ than the finished replies can account for, the others score too.
     size, tied = facts.number("generations_per_prompt", USUAL_GROUP_SIZE), facts.level("tied")
-    is_obstacle = 1 - tied <= size * (1 - share) + 0.1
+    is_obstacle = 1 - tied <= size * (1 - share) + 0.1 and not facts.lowest >= _full_marks(facts)
     is_stuck = is_obstacle and min(share, tied) >= BLOCKING_SHARE
     shares = facts.recent("cut_off")
     # A model often learns to end its replies in time, and that needs no advice.
-    patience = FLAT_RESULTS_WHILE_CUT_OFF * (1 if is_obstacle else 2)
+    patience = FLAT_RESULTS * (1 if is_obstacle else 2)
     is_flat = len(shares) >= patience and not _has_moved(facts)
     is_lasting = is_obstacle and len(shares) == HISTORY and min(shares) > CUT_OFF_SHARE
     is_unknown = math.isnan(facts["tied"])  # Another trainer's log says no more than the share.
@@ -285,8 +294,8 @@ def _earns_nothing(facts: Facts) -> bool:
     if not (facts.level("tied") >= TIED_SHARE and _is_graded(facts)):
         return False
     # What every reply gets, as for its format, is a floor if most of them lack the answer.
-    has_floor = facts.level("found") < MOSTLY and not _is_solved(facts)
-    floor = max(facts.lowest, 0) if has_floor else 0
+    has_floor = facts.level("found") < MOSTLY and facts.lowest < _full_marks(facts)
+    floor = max(facts.lowest, 0) if has_floor and not _is_solved(facts) else 0
     return facts.level("reward") - floor <= NOTHING * max(facts.highest - floor, 0) + 1e-9
 
 

@@ -181,6 +181,7 @@ def constant(score):
             constant(0.1) | {"found": 0.4, "unpaid": 0.4},
             {},
         ),
+        ("rate_too_low", "to 0.0002", FLAT | {"entropy": [3.75, 3.74], "cut_off": 0.9}, {}),
         ("task_too_easy", "dataset", constant(100) | {"found": 1.0}, {}),
         ("rate_too_high", "lr", FLAT | {"entropy": [3.7, 0.8], "tied": 0.8, "cut_off": 1.0}, {}),
         ("task_too_hard", "dataset", NOTHING | {"reward": -1, "lowest": -1, "highest": -1}, {}),
@@ -188,7 +189,7 @@ def constant(score):
         (
             "groups_tie",
             "Check that reward",
-            constant(3) | {"found": math.nan},
+            constant(3) | {"cut_off": 1.0},
             {},
         ),
         ("length_wins", "reward_weights", RISING | {"lean": 0.8, "found": 0.3, "cut_off": 0.9}, {}),
