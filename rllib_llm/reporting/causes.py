@@ -4,23 +4,20 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from rllib_llm.reporting import signs
 from rllib_llm.reporting.facts import HISTORY, LIKELIER_ANSWER_KEY, Facts, Finding, mean
 from rllib_llm.reporting.formats import format_setting, format_value
+from rllib_llm.reporting.signs import FOUND_SHARE, SOLVED, TIED_SHARE
 from rllib_llm.reporting.text import plain
 
-TIED_SHARE = 0.85
 CUT_OFF_SHARE = 0.5
 BLOCKING_SHARE = 0.7
-FOUND_SHARE, MOSTLY = 0.15, 0.8
 USUAL_GROUP_SIZE = 8
 LENGTH_PREFERENCE = 0.7
 LENGTH_PREFERENCE_ALONE = 0.9  # Without references, right replies cannot be set apart.
-ENTROPY_RISE = 1.5
 ENTROPY_FLOOR = 0.01
 STILL_ENTROPY = 0.01
 ENTROPY_SHARE_OF_PEAK = 0.1
-# These are shares of the highest score so far.
-NOTHING, UNSOLVED, SOLVED = 0.15, 0.7, 0.9
 # Published recipes use about 1e-6 for all weights, and ten times that or more for an adapter.
 USUAL_RATE, USUAL_LORA_RATE = 1e-6, 1e-5
 TOY_PARAMETERS = 20_000_000  # A smaller model may well need a rate of 1e-2.
@@ -49,7 +46,11 @@ def unusual_rate(config: Mapping[str, Any], num_parameters: int) -> str | None:
 
 
 def rate_too_high(facts: Facts) -> Finding:
-    damage = _entropy_has_jumped(facts) or _reward_has_collapsed(facts) or _has_seized_up(facts)
+    damage = (
+        signs.entropy_has_jumped(facts)
+        or signs.reward_has_collapsed(facts)
+        or signs.has_seized_up(facts)
+    )
     if not damage:
         return None
     bonus = f", or {facts.setting('entropy_coeff')}" * (facts.number("entropy_coeff") > 0)
@@ -74,7 +75,7 @@ def rate_too_low(facts: Facts) -> Finding:
         return None
     # Results during a warm-up do not count.
     num_results = sum(used >= rate / 2 for used in facts.recent("rate"))
-    if num_results < needed or mean(facts.recent("tied")) >= TIED_SHARE or _has_moved(facts):
+    if num_results < needed or mean(facts.recent("tied")) >= TIED_SHARE or signs.has_moved(facts):
         return None
     adapter = ": an adapter needs ten times the rate of full training, or more"
     return (
@@ -119,7 +120,7 @@ def length_wins(facts: Facts) -> Finding:
 def length_penalty_wins(facts: Facts) -> Finding:
     start, length = facts.start("length"), facts.level("length")
     has_shrunk = facts.config.get("overlong_buffer_tokens") and length < start / 2
-    if not (has_shrunk and facts.start("tied") <= 0.5 and _earns_nothing(facts)):
+    if not (has_shrunk and facts.start("tied") <= 0.5 and signs.earns_nothing(facts)):
         return None
     return (
         f"Replies shrank from {format_value(start)} to {format_value(length)} tokens and no longer "
@@ -131,7 +132,7 @@ def length_penalty_wins(facts: Facts) -> Finding:
 
 def wrong_answer_column(facts: Facts) -> Finding:
     column = facts.values.get(LIKELIER_ANSWER_KEY)
-    if not (column and isinstance(column, str) and _earns_nothing(facts)):
+    if not (column and isinstance(column, str) and signs.earns_nothing(facts)):
         return None
     name = repr(plain(column, 40))
     return (
@@ -142,7 +143,7 @@ def wrong_answer_column(facts: Facts) -> Finding:
 
 
 def grader_wants_another_format(facts: Facts) -> Finding:
-    if not _earns_nothing(facts):
+    if not signs.earns_nothing(facts):
         return None
     if not (unpaid := facts.level("unpaid")) >= max(FOUND_SHARE, 0.8 * facts.level("found")):
         return None
@@ -158,15 +159,17 @@ def replies_cut_off(facts: Facts) -> Finding:
         return None
     # If more groups differ than the finished replies can account for, the others score too.
     size, tied = facts.number("generations_per_prompt", USUAL_GROUP_SIZE), facts.level("tied")
-    is_obstacle = 1 - tied <= size * (1 - share) + 0.1 and not facts.lowest >= _full_marks(facts)
+    is_obstacle = 1 - tied <= size * (1 - share) + 0.1 and not facts.lowest >= signs.full_marks(
+        facts
+    )
     is_stuck = is_obstacle and min(share, tied) >= BLOCKING_SHARE
     shares = facts.recent("cut_off")
     # A model often learns to end its replies in time, and that needs no advice.
     patience = FLAT_RESULTS * (1 if is_obstacle else 2)
-    is_flat = len(shares) >= patience and not _has_moved(facts)
+    is_flat = len(shares) >= patience and not signs.has_moved(facts)
     is_lasting = is_obstacle and len(shares) == HISTORY and min(shares) > CUT_OFF_SHARE
     is_unknown = math.isnan(facts["tied"])  # Another trainer's log says no more than the share.
-    if not (is_stuck or is_flat or is_lasting or is_unknown) or _has_learned(facts):
+    if not (is_stuck or is_flat or is_lasting or is_unknown) or signs.has_learned(facts):
         return None
     if not is_stuck and facts.level("found") - facts.level("unpaid") >= 2 * FOUND_SHARE:
         return None  # They have answered by then.
@@ -178,7 +181,7 @@ def replies_cut_off(facts: Facts) -> Finding:
 
 def task_too_hard(facts: Facts) -> Finding:
     # In small batches, a few results may earn nothing by chance.
-    if not (_earns_nothing(facts) and mean(facts.recent("tied")) >= TIED_SHARE):
+    if not (signs.earns_nothing(facts) and mean(facts.recent("tied")) >= TIED_SHARE):
         return None
     if math.isnan(facts.level("found")):
         cause = "The task is too hard for this model, or the reward cannot be won."
@@ -194,7 +197,7 @@ def task_too_hard(facts: Facts) -> Finding:
 def task_too_easy(facts: Facts) -> Finding:
     was_solved = facts.start("reward") >= (SOLVED - 0.1) * facts.highest
     is_early = facts.count <= 2 * facts.window
-    if not (is_early and was_solved and _is_solved(facts) and facts.level("tied") >= 0.5):
+    if not (is_early and was_solved and signs.is_solved(facts) and facts.level("tied") >= 0.5):
         return None
     return (
         f"The task is too easy: the reward starts at {format_value(facts.level('reward'))}, and "
@@ -206,7 +209,7 @@ def task_too_easy(facts: Facts) -> Finding:
 
 def groups_tie(facts: Facts) -> Finding:
     tied = facts.level("tied")
-    if not tied >= 0.9 or _has_learned(facts) or not _is_graded(facts):
+    if not tied >= 0.9 or signs.has_learned(facts) or not signs.is_graded(facts):
         return None
     evidence = f"{tied:.0%} of groups tie, and a tied group teaches nothing."
     if facts["lowest"] == facts["highest"]:
@@ -225,7 +228,7 @@ def entropy_collapses(facts: Facts) -> Finding:
     if not (0 <= entropy < ENTROPY_FLOOR or facts["token_entropy"] < ENTROPY_SHARE_OF_PEAK * peak):
         return None
     # A model that has learned its task is rightly sure of its replies.
-    if _has_learned(facts) or facts.has_risen("reward"):
+    if signs.has_learned(facts) or facts.has_risen("reward"):
         return None
     origin = f" from {format_value(peak)}" if peak > 2 * max(entropy, ENTROPY_FLOOR) else ""
     return (
@@ -234,105 +237,7 @@ def entropy_collapses(facts: Facts) -> Finding:
     )
 
 
-def _entropy_has_jumped(facts: Facts) -> str | None:
-    start, last = facts.start("token_entropy"), facts.recent("token_entropy", 2)
-    if len(last) < 2 or not min(last) >= max(start + ENTROPY_RISE, ENTROPY_RISE * start):
-        return None
-    if facts["teacher_kl"] < facts.start("teacher_kl"):
-        return None  # It is taking on its teacher's entropy.
-    # Replies that wander more, but also score more, are no damage.
-    best = max(facts.start("reward"), facts.best_level)
-    if facts["reward"] > facts.start("reward") and facts["reward"] >= UNSOLVED * best:
-        return None
-    return f"entropy went from {format_value(start)} to {format_value(last[-1])}"
-
-
-def _reward_has_collapsed(facts: Facts) -> str | None:
-    if facts.count <= facts.window or facts.config.get("curriculum"):
-        return None  # A curriculum lowers the reward on purpose.
-    best, now = max(facts.start("reward"), facts.best_level), facts.level("reward")
-    if not best - now > 0.6 * (best - min(0.0, facts.worst_level)) > 0:
-        return None
-    least = max(5 * facts.noise("reward"), 0.2 * (facts.highest - facts.lowest))
-    is_clear = facts.count > 3 * facts.window and best - now > least
-    earlier_ties = mean(facts.recent("tied")[: -facts.window])
-    start, entropy = facts.start("token_entropy"), facts.level("token_entropy")
-    has_changed = entropy > 2 * start or entropy < start / 2
-    if is_clear or (earlier_ties <= 0.5 and has_changed and _earns_nothing(facts)):
-        return f"the reward fell from {format_value(best)} to {format_value(now)}"
-    return None
-
-
-def _has_seized_up(facts: Facts) -> str | None:
-    """The model has settled on replies that earn no more than those it began with."""
-    start, tied = facts.start("tied"), facts.level("tied")
-    is_sudden = facts.count <= 2 * facts.window and start < 1
-    if facts.is_resumed or not (tied >= 0.6 and (is_sudden or tied - start >= 0.4)):
-        return None
-    first = facts.start("token_entropy")
-    entropy = max(facts.recent("token_entropy", 2), default=math.nan)
-    gain = facts.level("reward") - facts.start("reward")
-    has_fallen = entropy < min(first / 3, first - 0.5) and not _has_learned(facts)
-    if has_fallen and gain <= 0.05 * (facts.highest - facts.lowest):
-        return (
-            f"entropy fell from {format_value(first)} to {format_value(entropy)} and "
-            f"{tied:.0%} of groups now tie, with no gain in reward"
-        )
-    return None
-
-
-def _has_moved(facts: Facts) -> bool:
-    """Whether the reward has risen or the policy has sharpened, or else there is no telling."""
-    if not facts.recent("reward"):
-        return True
-    rise = mean(facts.recent("reward", HISTORY // 2)) - facts.start("reward")
-    has_risen = facts.has_risen("reward") or rise > 3 * facts.noise("reward")
-    return has_risen or facts.level("token_entropy") < 0.5 * facts.start("token_entropy")
-
-
-def _earns_nothing(facts: Facts) -> bool:
-    if not (facts.level("tied") >= TIED_SHARE and _is_graded(facts)):
-        return False
-    # What every reply gets, as for its format, is a floor if most of them lack the answer.
-    has_floor = facts.level("found") < MOSTLY and facts.lowest < _full_marks(facts)
-    floor = max(facts.lowest, 0) if has_floor and not _is_solved(facts) else 0
-    return facts.level("reward") - floor <= NOTHING * max(facts.highest - floor, 0) + 1e-9
-
-
-def _is_graded(facts: Facts) -> bool:
-    return not facts["failed"] >= 0.5
-
-
 def _nothing_earned(facts: Facts) -> str:
     if facts["lowest"] == facts["highest"]:
         return f"All replies score {facts['lowest']:.3g}."
     return f"Replies almost never score, and {facts.level('tied'):.0%} of groups tie."
-
-
-def _has_learned(facts: Facts) -> bool:
-    floor = max(facts.lowest, 0)
-    is_high = facts.level("reward") - floor >= UNSOLVED * (facts.highest - floor) > 0
-    return is_high or _is_solved(facts)
-
-
-def _is_solved(facts: Facts) -> bool:
-    floor = max(facts.lowest, 0) if _scores_vary(facts) else 0
-    if not facts.level("reward") - floor >= SOLVED * (facts.highest - floor) > 0:
-        return False
-    if _scores_vary(facts):
-        return facts.highest >= min(_full_marks(facts), facts.number("eval_pass_threshold", 1.0))
-    # A constant score may be any part of the scale, so the replies have a say.
-    found = facts.level("found")
-    return found >= MOSTLY or (facts.highest == _full_marks(facts) and not found < FOUND_SHARE)
-
-
-def _full_marks(facts: Facts) -> float:
-    """If every reward runs up to 1."""
-    weights, rewards = facts.config.get("reward_weights"), facts.config.get("reward")
-    if isinstance(weights, list | tuple):
-        return sum(w for w in weights if isinstance(w, int | float) and w > 0)
-    return len(rewards) if isinstance(rewards, list | tuple) else 1.0
-
-
-def _scores_vary(facts: Facts) -> bool:
-    return facts.lowest < facts.highest
