@@ -1,4 +1,5 @@
-# Tries eight rates, and stops the weaker half at iterations 5 and 10. Ranks by held-out score.
+# Tries eight rates. At iterations 5 and 10 it stops a trial whose held-out score is below the median
+# of the trials so far. A tie goes on, and at iteration 5 several trials may still score 0.
 asha-sweep:
   run: GRPO
   num_samples: 8

@@ -137,6 +137,7 @@ class Comparison:
         if self.best is None or self.ranking is None:
             return ""
         score = f"{_heading(self.ranking)} {self.best.cell(self.ranking)}"
+        score += "" if self.best.step is None else f" at {self._unit} {self.best.step:.0f}"
         return f"{score} over {self.best.num_seeds} seeds" if self.best.num_seeds > 1 else score
 
     @property
@@ -247,10 +248,6 @@ def _mode(key: str) -> str | None:
     return next((m for m, words in _DIRECTIONS.items() if re.search(words, key.lower())), None)
 
 
-def hint_texts(run: Run) -> list[str]:
-    return [_place(run, index, hint) for index, hint in run.hints]
-
-
 def _objective(runs: Sequence[Run]) -> tuple[str | None, str | None]:
     """The metric and the mode that the runs were given, if they agree."""
     given = {run.objective for run in runs if any(run.objective)}
@@ -291,7 +288,7 @@ def _heading(column: Column) -> str:
     return plain(short_label(column, 30).label)
 
 
-def _place(run: Run, index: int, hint: Hint, example: str = "") -> str:
+def _place(run: Run, index: int, hint: Hint, example: str) -> str:
     step = run.line.step.value(run.point(index))
     if step is None or run.num_points == 1:
         return f"In {example}: {hint}" if example else str(hint)

@@ -151,7 +151,7 @@ def test_runs_of_different_lengths_are_read_at_one_iteration_unless_a_budget_end
     long.add(0.6, 8, lr=2)
     [comparison] = compare(read_runs([str(tmp_path / "a")]))
     assert comparison.names == ["long (lr=2)", "short (lr=1)"]
-    assert comparison.best.label == "lr=1" and "read at iteration 4" in said(comparison)
+    assert comparison.headline == "Best: lr=1, with eval 0.800 at iteration 4."
 
     budget = Experiment(tmp_path / "b", stop={"num_tokens_lifetime": 1})
     budget.add(0.8, lr=1)
