@@ -181,8 +181,11 @@ class ExperimentConsole:
     def _remarks(
         self, record: TrialRecord, result: Mapping[str, Any], notes: list[str]
     ) -> Iterator[tuple[str, str]]:
+        is_copy = any(copy.trial == record.number for copy in self.experiment.copies)
         for note in notes:
-            if not note.startswith("error:"):
+            # The line about a PBT copy has already named each change.
+            is_repeat = is_copy and note.startswith("Changed since the checkpoint")
+            if not note.startswith("error:") and not is_repeat:
                 yield "note:", self._about(record) + note
         if result.get("training_iteration") == _RESULTS_BEFORE_A_KEY_IS_MISSED:
             keys = flatten(result)

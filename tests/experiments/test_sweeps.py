@@ -84,6 +84,7 @@ def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_pat
 
     console = capsys.readouterr().out
     first, second = copies_in(console)
+    assert "Changed since" not in console
     assert "After iteration 4, trial 1 took the weights and settings of trial 0," in first
     assert f"lr 0.01 → {format_setting(poor[4]['config']['lr'])}" in first
     assert all(f" {key} " in first for key in mutations) and "After iteration 8" in second
