@@ -4,6 +4,7 @@ import random
 import pytest
 
 from rllib_llm.reporting.hints import HintWatcher
+from rllib_llm.reporting.logs.run import Run
 from tests.reporting.results import language_model_result
 
 CONFIG = {"lr": 2e-5, "max_response_tokens": 16, "generations_per_prompt": 8, "num_env_runners": 0}
@@ -275,3 +276,9 @@ def test_no_run_is_told_both_to_raise_and_to_lower_its_rate():
         assert len(names & {"task_too_easy", "task_too_hard", "replies_cut_off", "groups_tie"}) < 2
         seen |= names
     assert {"rate_too_low", "rate_too_high", "task_too_easy", "task_too_hard"} <= seen
+
+
+def test_a_report_gives_the_hint_that_the_console_gave():
+    results = run_of(5, **NOTHING, column=["label"] * 4 + [""])
+    [(_, hint)] = Run.from_points("run", results).hints
+    assert [hint] == hints_of(results) and "'label'" in hint.advice

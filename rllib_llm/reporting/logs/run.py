@@ -43,6 +43,8 @@ class Run:
     trial: TrialFacts | None = None
     objective: tuple[str | None, str | None] = (None, None)
     """The metric and the mode that it is to be ranked by, where they were given."""
+    likelier_keys: dict[int, Any] = field(default_factory=dict)
+    """By point, the one text that the hints read."""
 
     @classmethod
     def from_points(cls, name: str, points: Iterable[Mapping[str, Any]]) -> "Run":
@@ -50,18 +52,20 @@ class Run:
         chunks: dict[str, list[tuple[int, Series]]] = {}
         count = 0
         last: Mapping[str, Any] = {}
-        remaining = iter(points)
+        remaining, keys = iter(points), dict[int, Any]()
         while chunk := list(itertools.islice(remaining, _POINTS_PER_CHUNK)):
             for key in dict.fromkeys(itertools.chain.from_iterable(chunk)):
                 column = _numbers([point.get(key) for point in chunk])
                 if not np.isnan(column).all():
                     chunks.setdefault(key, []).append((count, column))
+            named = (point.get(LIKELIER_ANSWER_KEY) for point in chunk)
+            keys |= {index: key for index, key in enumerate(named, count) if key}
             count, last = count + len(chunk), chunk[-1]
         series = {key: np.full(count, np.nan) for key in chunks}
         for key, parts in chunks.items():
             for start, column in parts:
                 series[key][start : start + len(column)] = column
-        return cls(name, count, series, last)
+        return cls(name, count, series, last, likelier_keys=keys)
 
     @cached_property
     def latest(self) -> Values:
@@ -131,14 +135,12 @@ class Run:
         table = np.column_stack(list(watched.values()))
         indices = np.flatnonzero(~np.isnan(table).all(axis=1)).tolist()
         watcher = HintWatcher(len(indices))
-        texts = {LIKELIER_ANSWER_KEY: self.last_point.get(LIKELIER_ANSWER_KEY)}
-        return [
-            (index, hint)
-            for index in indices
-            for hint in watcher.update(
-                dict(zip(watched, table[index].tolist(), strict=True)) | texts, self.config
-            )
-        ]
+        found = []
+        for index in indices:
+            values = dict(zip(watched, table[index].tolist(), strict=True))
+            values[LIKELIER_ANSWER_KEY] = self.likelier_keys.get(index)
+            found += [(index, hint) for hint in watcher.update(values, self.config)]
+        return found
 
 
 def _numbers(cells: list[Any]) -> Series:
