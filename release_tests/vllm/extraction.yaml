@@ -13,6 +13,7 @@ vllm:
     dataset: ../../tune_configs/extraction.py:training_rows
     eval_dataset: ../../tune_configs/extraction.py:held_out_rows
     reward: ../../tune_configs/extraction.py:answer_share
+    reward_weights: [5]  # at 1, the length penalty can teach replies that are short and wrong
     eval_reward: exact_match
     evaluation_interval: 14
     eval_num_prompts: 40

@@ -95,6 +95,26 @@ def updates_skipped(facts: Facts) -> Finding:
 
 
 def learner_waits(facts: Facts) -> Finding:
+    return None if facts.config.get("max_staleness") == 0 else _waiting(facts)
+
+
+def learner_takes_turns(facts: Facts) -> Finding:
+    """An on-policy learner waits by design, so this is only a way to go faster."""
+    return _waiting(facts) if facts.config.get("max_staleness") == 0 else None
+
+
+def loss_near_zero(facts: Facts) -> Finding:
+    is_grpo = facts["grad_norm"] > 0 and math.isnan(facts["value_loss"])
+    if is_grpo and abs(facts["policy_loss"]) < _NEAR_ZERO_LOSS and facts.has_risen("reward"):
+        return (
+            f"A GRPO loss near zero ({format_value(facts['policy_loss'])}) is normal: advantages "
+            "cancel within each group, but their gradients do not.",
+            "It says nothing about progress.",
+        )
+    return None
+
+
+def _waiting(facts: Facts) -> Finding:
     if facts.config.get("num_env_runners") == 0 or facts.config.get("colocate") is True:
         return None  # Sampler and learner take turns on one device, so nothing is idle.
     if facts["waiting"] > _WAITING_SHARE * (total := facts["waiting"] + facts["updating"]) > 0:
@@ -106,16 +126,5 @@ def learner_waits(facts: Facts) -> Finding:
         return (
             f"The learner waits for data {facts['waiting'] / total:.0%} of the time.",
             f"Raise {facts.setting('num_env_runners')}{other}.",
-        )
-    return None
-
-
-def loss_near_zero(facts: Facts) -> Finding:
-    is_grpo = facts["grad_norm"] > 0 and math.isnan(facts["value_loss"])
-    if is_grpo and abs(facts["policy_loss"]) < _NEAR_ZERO_LOSS and facts.has_risen("reward"):
-        return (
-            f"A GRPO loss near zero ({format_value(facts['policy_loss'])}) is normal: advantages "
-            "cancel within each group, but their gradients do not.",
-            "It says nothing about progress.",
         )
     return None

@@ -78,6 +78,7 @@ _RULES: tuple[_Rule, ...] = (
     _cause(causes.groups_tie, 3),
     _Rule(causes.entropy_collapses, 3, says=_LOWER | _CAUSE, unless=_CAUSE),
     _Rule(faults.learner_waits, 3),
+    _Rule(faults.learner_takes_turns, 3, is_warning=False),
     _Rule(faults.loss_near_zero, unless=_CAUSE | _LOWER, is_warning=False),
 )
 

@@ -282,3 +282,8 @@ def test_a_report_gives_the_hint_that_the_console_gave():
     results = run_of(5, **NOTHING, column=["label"] * 4 + [""])
     [(_, hint)] = Run.from_points("run", results).hints
     assert [hint] == hints_of(results) and "'label'" in hint.advice
+
+
+def test_an_on_policy_learner_that_waits_gets_only_a_note():
+    [note] = hints_of(healthy_then(timing_s__dataloading=18.0), num_env_runners=1, max_staleness=0)
+    assert "max_staleness to 1" in note.advice and not note.is_warning
