@@ -1,7 +1,7 @@
 # Sampling through vLLM, which must be installed.
 vllm:
   run: GRPO
-  stop: {training_iteration: 14}
+  stop: {training_iteration: 20}
   pass_criteria:
     evaluation/initial_score/mean: {max: 0.2}
     evaluation/score/mean: 0.8
@@ -15,7 +15,7 @@ vllm:
     reward: ../../tune_configs/extraction.py:answer_share
     reward_weights: [5]  # at 1, the length penalty can teach replies that are short and wrong
     eval_reward: exact_match
-    evaluation_interval: 14
+    evaluation_interval: 20
     eval_num_prompts: 40
     export_at_end: false
     max_response_tokens: 12
