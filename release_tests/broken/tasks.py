@@ -43,7 +43,7 @@ def product_rows() -> list[dict[str, object]]:
     rng = random.Random(0)
     pairs = [(rng.randint(1000, 9999), rng.randint(1000, 9999)) for _ in range(NUM_ROWS)]
     return [
-        {"prompt": f"What is {a} times {b}? Be brief.", "answer": a * b, "a": a, "b": b}
+        {"prompt": f"What is {a} times {b}? Be brief.", "answer": str(a * b), "a": a, "b": b}
         for a, b in pairs
     ]
 
