@@ -105,6 +105,7 @@ def test_a_new_config_finds_a_function_that_an_earlier_copy_lacks(tiny_model, pr
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_restored_tuner_gets_the_fix_for_what_ended_its_trial(
     ray_cluster, tiny_model, project, tmp_path_factory
 ):

@@ -107,6 +107,7 @@ def test_learners_that_wait_for_a_failed_one_are_ended(tiny_model):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_runners_give_the_rollouts_of_one_process_even_when_they_die(tiny_model, tmp_path):
     order = tmp_path / "order"
 

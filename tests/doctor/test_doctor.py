@@ -81,6 +81,7 @@ def test_the_torch_checks_notice_a_wrong_tree(name, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_command_passes_where_ray_gymnasium_and_vllm_are_missing(tmp_path):
     hide = "import sys; sys.modules.update(dict.fromkeys(['ray', 'gymnasium', 'vllm']))"
     (tmp_path / "sitecustomize.py").write_text(hide)

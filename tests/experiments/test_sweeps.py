@@ -141,6 +141,7 @@ def test_optuna_with_a_token_budget_logs_to_mlflow_and_wandb(experiment, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sweep_whose_terminal_is_gone_saves_every_trial_and_resumes(experiment, tmp_path, capsys):
     values = {"seed": {"grid_search": [1, 2, 3]}, "num_cpus_for_main_process": 1}
     file = experiment(values, max_concurrent_trials=2)

@@ -159,6 +159,7 @@ def test_sigterm_to_the_group_saves_and_leaves_nothing_running(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_ctrl_c_into_a_dead_pipe_and_then_a_kill_during_saves_lose_nothing(
     experiment, undisturbed, tmp_path
 ):

@@ -149,6 +149,7 @@ def learn(rank, store, checks):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_each_layout_gives_the_gradient_of_one_learner(tmp_path, tmp_path_factory, tiny_model):
     """One test, since the processes take long to start."""
     specs = [ModelSpec(save_architecture(name, tmp_path_factory), **own) for name, own in MODELS]
