@@ -87,7 +87,7 @@ class Comparison:
     @property
     def statuses(self) -> list[str]:
         return [
-            f"{_stopped_by(run)} at {self._unit} {run.last_step:.0f}"
+            f"{_stopped_by(run)} at {self.unit} {run.last_step:.0f}"
             if run.status == "stopped"
             else run.status or ""
             for run in self.runs
@@ -137,7 +137,7 @@ class Comparison:
         if self.best is None or self.ranking is None:
             return ""
         score = f"{_heading(self.ranking)} {self.best.cell(self.ranking)}"
-        score += "" if self.best.step is None else f" at {self._unit} {self.best.step:.0f}"
+        score += "" if self.best.step is None else f" at {self.unit} {self.best.step:.0f}"
         return f"{score} over {self.best.num_seeds} seeds" if self.best.num_seeds > 1 else score
 
     @property
@@ -156,7 +156,7 @@ class Comparison:
         return [
             *verdicts.on_grading(self.rows, self.ranking, self._naming),
             *verdicts.on_differences(self._order, self.ranking, self.mode, tried),
-            *verdicts.on_fairness(self.rows, self.ranking, self._unit),
+            *verdicts.on_fairness(self.rows, self.ranking, self.unit),
         ]
 
     # What happened along the way.
@@ -212,7 +212,7 @@ class Comparison:
         return listed(ids, limit)
 
     @property
-    def _unit(self) -> str:
+    def unit(self) -> str:
         return "iteration" if self.step.label == "iter" else "step"
 
 

@@ -29,7 +29,6 @@ _SOURCES = {
     "held_out_low": ("evaluation/score/ci_low",),
     "held_out_high": ("evaluation/score/ci_high",),
     "held_out_at_start": ("evaluation/initial_score/mean",),
-    "held_out_iteration": ("evaluation/iteration",),
     "tied": ("rollout/tied_group_ratio",),
     "lowest": ("critic/score/min",),
     "highest": ("critic/score/max",),
@@ -152,12 +151,12 @@ class Facts:
         steps = [(b - a) * (b - a) for a, b in itertools.pairwise(self.recent(name))]
         return math.sqrt(mean(steps) / 2)
 
-    def has_risen(self, name: str, sign: int = 1) -> bool:
+    def has_risen(self, name: str) -> bool:
         """Whether the later half of the history lies above the earlier one by more than noise."""
         values = self.recent(name)
         if (half := len(values) // 2) < 2:
             return False
-        rise = sign * (mean(values[-half:]) - mean(values[:half]))
+        rise = mean(values[-half:]) - mean(values[:half])
         return rise > 3 * self.noise(name) * math.sqrt(2 / half)
 
     def number(self, key: str, default: float = math.nan) -> float:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.explain.episodes import question_of
-from rllib_llm.reporting.logs.rollout_files import grouped, read_rows
+from rllib_llm.reporting.logs.rollout_files import grouped, read_rows, task_score
 
 _COLUMNS = ("group_id", "episode_id", "row_index", "row_location", "score", "length_penalty")
 
@@ -47,5 +47,5 @@ def _scores_in(file: Path) -> Iterator[tuple[int, str, float]]:
     for episodes in grouped(read_rows(file, _COLUMNS)).values():
         for row in episodes:
             if row["score"] is not None:
-                score = round(row["score"] - (row["length_penalty"] or 0.0), 9)
+                score = round(task_score(row), 9)
                 yield row["row_index"], str(row["row_location"]), score

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.logs import rollout_files
+from rllib_llm.reporting.logs.rollout_files import task_score
 from rllib_llm.reporting.logs.run import EVALUATED_AT, Run
 from rllib_llm.reporting.profile import Column
 
@@ -37,25 +38,23 @@ def _read(file: Path, version: int) -> dict[Hashable, float]:
     seen = Counter[int]()
     groups = rollout_files.grouped(rollout_files.read_rows(file, _COLUMNS))
     # As in the reported mean, an episode that failed gets the lowest score.
-    known = (_score(row) for rows in groups.values() for row in rows if row["score"] is not None)
+    known = (
+        task_score(row) for rows in groups.values() for row in rows if row["score"] is not None
+    )
     floor = min([0.0, *known])
     for episodes in groups.values():
         question = hash(_question(episodes[0]))
         seen[question] += 1
         if judged := [row for row in episodes if row["score"] is not None or row["error"]]:
-            group = (floor if row["score"] is None else _score(row) for row in judged)
+            group = (floor if row["score"] is None else task_score(row) for row in judged)
             scores[question, seen[question]] = fmean(group)
     return scores
-
-
-def _score(row: rollout_files.Row) -> float:
-    return float(row["score"] - (row["length_penalty"] or 0.0))
 
 
 def _question(row: rollout_files.Row) -> str:
     """What the user asked at the start. A system prompt or a template may be what is compared."""
     prompt = row["prompt"] or ""
-    messages = [m for m in rollout_files.from_json(row["messages"], list) if isinstance(m, dict)]
+    messages = rollout_files.messages_of(row)
     asked = [message.get("content") for message in messages if message.get("role") == "user"]
     # Later turns are no part of the prompt, but the questions of worked examples are.
     opening = [*asked[:1], *(c for c in asked[1:] if isinstance(c, str) and c.strip() in prompt)]

@@ -51,6 +51,15 @@ def grouped(rows: Sequence[Row]) -> dict[Any, list[Row]]:
     return {group_id: list(episodes.values()) for group_id, episodes in groups.items()}
 
 
+def messages_of(row: Row) -> list[Row]:
+    return [message for message in from_json(row["messages"], list) if isinstance(message, dict)]
+
+
+def task_score(row: Row) -> float:
+    """The score of an episode that has one, without the length penalty."""
+    return float(row["score"] - (row["length_penalty"] or 0.0))
+
+
 def from_json(text: Any, kind: type) -> Any:
     """The value of a JSON cell, or an empty `kind` if the cell holds anything else."""
     try:

@@ -74,10 +74,6 @@ def _omitted(comparisons: Sequence[Comparison], detail: _Detail) -> str | None:
     )
 
 
-def _unit(comparison: Comparison) -> str:
-    return "iteration" if comparison.step.label == "iter" else "step"
-
-
 class _Section:
     """The curves and tables of one comparison."""
 
@@ -92,7 +88,7 @@ class _Section:
         charts = self._charts(comparison.metrics)
         data = {
             "title": _title(comparison.runs),
-            "step": _unit(comparison),
+            "step": comparison.unit,
             "settings": list(map(_legend_entry, self._rows)),
             "charts": charts,
             "chart_groups": self._chart_groups(),
@@ -122,7 +118,7 @@ class _Section:
         return groups
 
     def _caption(self, charts: Sequence[dict[str, Any]]) -> str | None:
-        unit, sentences = _unit(self._comparison), []
+        unit, sentences = self._comparison.unit, []
         if any(row.num_seeds > 1 for row in self._rows):
             sentences.append("A line is the mean of a setting's seeds, and its band their range.")
         if any(line.get("is_alone") for each in charts for line in each["lines"]):
@@ -165,7 +161,7 @@ def _legend_entry(row: Row) -> dict[str, Any]:
 def _hint(comparison: Comparison, group: HintGroup, detail: _Detail) -> dict[str, Any]:
     names, hint = dict(zip(comparison.runs, comparison.names, strict=True)), group.hint
     places = [
-        f"{names[run]}, {_unit(comparison)} {format_value(float(run.steps[index]), 'integer')}"
+        f"{names[run]}, {comparison.unit} {format_value(float(run.steps[index]), 'integer')}"
         for run in group.runs[: detail.items]
         for index, own in run.hints
         if own.name == hint.name

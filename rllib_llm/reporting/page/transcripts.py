@@ -8,7 +8,7 @@ from typing import Any
 
 from rllib_llm.reporting.excerpts import without_middle
 from rllib_llm.reporting.formats import format_value
-from rllib_llm.reporting.logs.rollout_files import Row, from_json
+from rllib_llm.reporting.logs.rollout_files import Row, from_json, messages_of
 from rllib_llm.trajectory import is_reply
 
 COLUMNS = (
@@ -47,7 +47,7 @@ def transcript(
 
 def _question(episode: Row) -> str:
     """The prompt's last words from the user, without the template and any examples."""
-    messages = _messages(episode)
+    messages = messages_of(episode)
     asked = [m for m in messages[: _first_reply(episode, messages)] if m.get("role") == "user"]
     text = str(asked[-1].get("content") if asked else episode["prompt"] or "")
     text = " ".join(_MARKER.sub("[picture] ", text).split())
@@ -74,7 +74,7 @@ def _episode(episode: Row, shared_prompt: str, limit: int) -> dict[str, Any]:
 
 def _turns(episode: Row) -> Iterator[dict[str, Any]]:
     """The reply alone, unless the conversation goes on after the prompt."""
-    messages = _messages(episode)
+    messages = messages_of(episode)
     later = messages[_first_reply(episode, messages) :]
     if len(later) <= 1:
         yield {"text": episode["completion"] or ""}
@@ -102,7 +102,3 @@ def _first_reply(episode: Row, messages: Sequence[Row]) -> int:
         prompt = str(episode["prompt"] or "")
         sampled = [n for n in replies if str(messages[n].get("content") or "\0") not in prompt]
     return sampled[0] if sampled else len(messages)
-
-
-def _messages(episode: Row) -> list[Row]:
-    return [m for m in from_json(episode["messages"], list) if isinstance(m, dict)]
