@@ -35,7 +35,9 @@ def read_rows(file: Path) -> list[dict[str, Any]]:
 def count_disagreements(file: Path) -> int:
     """With the labels of the replies that models wrote, which GSM8K's authors published."""
     agreeing = [
-        math_answer([reply["solution"]], [row["ground_truth"].rpartition("A: ")[2]])
+        math_answer(
+            [reply["solution"]], row["ground_truth"].rpartition("A: ")[2], prompts=row["question"]
+        )
         == [reply["is_correct"]]
         for row in read_rows(file)
         for reply in row.values()
@@ -50,12 +52,13 @@ def main() -> int:
     parser.add_argument("file", type=Path, help="GSM8K as JSONL, with solutions under 'answer'")
     parser.add_argument("replies", type=Path, nargs="?", help="its example_model_solutions.jsonl")
     arguments = parser.parse_args()
-    solutions = [row["answer"] for row in read_rows(arguments.file)]
+    rows = read_rows(arguments.file)
+    questions, solutions = ([row[key] for row in rows] for key in ("question", "answer"))
     parts = [solution.rpartition("####") for solution in solutions]
     worked = [(working, int(number.replace(",", ""))) for working, _, number in parts]
 
     def count_accepted(completions: list[str]) -> int:
-        return math_answer(completions=completions, answer=solutions).count(1.0)
+        return math_answer(completions=completions, answer=solutions, prompts=questions).count(1.0)
 
     accepted = count_accepted(solutions)
     mistakes = len(solutions) - accepted

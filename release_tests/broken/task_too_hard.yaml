@@ -7,7 +7,7 @@ task-too-hard:
   config:
     model_id: HuggingFaceTB/SmolLM2-135M-Instruct
     dataset: tasks.py:product_rows
-    reward: tasks.py:holds_answer  # math_answer would accept the product written out as "a x b"
+    reward: math_answer
     export_at_end: false
     max_response_tokens: 64
     num_unique_prompts_per_iter: 6

@@ -20,6 +20,13 @@ REASONING_TAGS = (
 """The tags that are known without a template."""
 
 
+def last_question(prompt: Text | None) -> str:
+    if not isinstance(prompt, list):
+        return str(prompt or "")
+    asked = [message.get("content") for message in prompt if message.get("role") == "user"]
+    return str(asked[-1]) if asked else ""
+
+
 def last_reply(completion: Text) -> str:
     return _last_message(completion).get("content") or ""
 

@@ -192,6 +192,32 @@ def test_e_before_a_sign_may_be_eulers_number():
     assert score(r"\boxed{3e-2}", "2e-2") == 0
 
 
+@pytest.mark.parametrize(
+    ("question", "answer", "unfinished", "finished"),
+    [
+        ("What is 12 times 34?", 408, "That is 12 * 34.", "12 * 34 = 408"),
+        ("What is 12 times 34?", 408, r"\boxed{34 \times 12}", r"\boxed{12 \times 34 = 408}"),
+        ("What is 1,200 times 34?", 40800, r"$1200 \cdot 34$", "So 40,800."),
+        ("What is 3 - 8?", -5, "The answer is 3 - 8.", "The answer is -5."),
+        ("What is 1.5 + 2.25?", 3.75, "#### 1.5 + 2.25", r"\boxed{\frac{15}{4}}"),
+        ("Divide 84 by 2.", 42, r"\boxed{\frac{84}{2}}", r"\boxed{42}"),
+        ("Share 1 cake among 2, or 1 - 0.5.", 0.5, "1 - 0.5", "1/2"),
+        ("Add 1/2 and 1/4.", "3/4", r"\boxed{\frac{1}{2} + \frac{1}{4}}", r"\boxed{\frac34}"),
+        ("Which is more, 2 * 10^3 or 3 * 10?", 2000, "2 * 10 * 10 * 10", r"$2 \times 10^3$"),
+    ],
+)
+def test_repeating_the_questions_sum_is_no_answer(question, answer, unfinished, finished):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
+    for prompt in (question, chat):
+        assert math_answer([unfinished, finished], answer, prompts=[prompt] * 2) == [0, 1]
+    assert score(unfinished, answer) == 1  # Its value is right, so only the question tells.
+
+
+def test_an_answer_that_is_a_sum_may_use_the_questions_numbers():
+    reply, question = r"\boxed{\sqrt{3} + 2}", "Solve (x - 2)^2 = 3 for x > 2."
+    assert math_answer([reply], r"2 + \sqrt{3}", prompts=[question]) == [1]
+
+
 def test_only_the_last_reply_of_a_conversation_counts():
     conversation = [
         {"role": "assistant", "content": "#### 17"},
