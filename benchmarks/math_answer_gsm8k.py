@@ -57,20 +57,23 @@ def main() -> int:
     parts = [solution.rpartition("####") for solution in solutions]
     worked = [(working, int(number.replace(",", ""))) for working, _, number in parts]
 
-    def count_accepted(completions: list[str]) -> int:
-        return math_answer(completions=completions, answer=solutions, prompts=questions).count(1.0)
+    def count_accepted(completions: list[str], prompts: list[str] | str = "") -> int:
+        return math_answer(completions=completions, answer=solutions, prompts=prompts).count(1.0)
 
-    accepted = count_accepted(solutions)
+    accepted = count_accepted(solutions, questions)
     mistakes = len(solutions) - accepted
     print(f"{accepted} of {len(solutions)} reference solutions accepted as written\n")
-    print(f"{'ending':16}{'right accepted':>16}{'wrong accepted':>16}{'ms per reply':>14}")
+    headings = ("right accepted", "wrong accepted", "ms per reply", "taken for echoes")
+    print(f"{'ending':16}" + "".join(f"{heading:>18}" for heading in headings))
     for name, ending in ENDINGS.items():
         started = time.perf_counter()
         right = count_accepted([working + ending(n) for working, n in worked])
         wrong = count_accepted([working + ending(n + 1) for working, n in worked])
         milliseconds = (time.perf_counter() - started) * 1000 / (2 * len(worked))
-        print(f"{name:16}{right:16}{wrong:16}{milliseconds:14.2f}", flush=True)
-        mistakes += len(worked) - right + wrong
+        # Where a question has the numbers 84 and 2, the reply 84/2 is refused on purpose.
+        echoes = right - count_accepted([working + ending(n) for working, n in worked], questions)
+        print(f"{name:16}{right:18}{wrong:18}{milliseconds:18.2f}{echoes:18}", flush=True)
+        mistakes += len(worked) - right + wrong + echoes * ("fraction" not in name)
     if arguments.replies:
         mistakes += count_disagreements(arguments.replies)
     return 1 if mistakes else 0
