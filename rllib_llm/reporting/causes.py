@@ -23,6 +23,7 @@ USUAL_RATE, USUAL_LORA_RATE = 1e-6, 1e-5
 TOY_PARAMETERS = 20_000_000  # A smaller model may well need a rate of 1e-2.
 FLAT_RESULTS_AT_A_LOW_RATE = 6
 FLAT_RESULTS = 10
+GROUPS_IN_A_STALL = 48
 SEE_REPLIES = "`rllib-llm check --sample 4` shows replies beside their references."
 
 
@@ -180,8 +181,10 @@ def replies_cut_off(facts: Facts) -> Finding:
 
 
 def task_too_hard(facts: Facts) -> Finding:
-    # In small batches, a few results may earn nothing by chance.
-    if not (signs.earns_nothing(facts) and mean(facts.recent("tied")) >= TIED_SHARE):
+    has_always_tied = mean(facts.recent("tied")) >= TIED_SHARE
+    if not (has_always_tied and signs.earns_nothing(facts)):
+        return None
+    if not signs.ties_are_no_chance(facts, HISTORY):
         return None
     if math.isnan(facts.level("found")):
         cause = "The task is too hard for this model, or the reward cannot be won."
@@ -210,6 +213,9 @@ def task_too_easy(facts: Facts) -> Finding:
 def groups_tie(facts: Facts) -> Finding:
     tied = facts.level("tied")
     if not tied >= 0.9 or signs.has_learned(facts) or not signs.is_graded(facts):
+        return None
+    num_results = max(facts.window, math.ceil(GROUPS_IN_A_STALL / facts.groups_per_result))
+    if not signs.ties_are_no_chance(facts, num_results):
         return None
     evidence = f"{tied:.0%} of groups tie, and a tied group teaches nothing."
     if facts["lowest"] == facts["highest"]:

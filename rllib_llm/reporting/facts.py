@@ -10,6 +10,7 @@ from rllib_llm.reporting.formats import format_setting
 
 WINDOW = 3
 """So many results make a level, so that one odd batch raises no alarm."""
+STRETCH = 10
 HISTORY = 30
 
 _NEW_STACK = "learners/default_policy/"
@@ -96,6 +97,8 @@ class Facts:
         """The extremes of all scores so far."""
         self.best_level, self.worst_level = -math.inf, math.inf
         """The extremes of the reward's level so far."""
+        self.best_stretch = -math.inf
+        """The highest mean reward of `STRETCH` results in a row."""
         self.best_held_out = HeldOut(-math.inf, math.nan)
 
     def __getitem__(self, name: str) -> float:
@@ -131,8 +134,14 @@ class Facts:
             max(self.best_level, level),
             min(self.worst_level, level),
         )
+        if self.count >= STRETCH:
+            self.best_stretch = max(self.best_stretch, mean(self.recent("reward", STRETCH)))
         if self["held_out"] > self.best_held_out.score:
             self.best_held_out = HeldOut(self["held_out"], mean(self.recent("reward", self.window)))
+
+    @property
+    def groups_per_result(self) -> float:
+        return max(self.number("num_unique_prompts_per_iter", math.inf), 1)
 
     def recent(self, name: str, count: int = HISTORY) -> list[float]:
         """The known values among so many last results."""

@@ -32,7 +32,9 @@ def reward_has_collapsed(facts: Facts) -> str | None:
     if not best - now > 0.6 * (best - min(0.0, facts.worst_level)) > 0:
         return None
     least = max(5 * facts.noise("reward"), 0.2 * (facts.highest - facts.lowest))
-    is_clear = facts.count > 3 * facts.window and best - now > least
+    # The best of hundreds of levels is partly luck, so a long run must have kept it for a while.
+    kept = facts.best_stretch if facts.count > HISTORY else best
+    is_clear = facts.count > 3 * facts.window and kept - now > least
     earlier_ties = mean(facts.recent("tied")[: -facts.window])
     start, entropy = facts.start("token_entropy"), facts.level("token_entropy")
     has_changed = entropy > 2 * start or entropy < start / 2
@@ -45,7 +47,8 @@ def has_seized_up(facts: Facts) -> str | None:
     """The model has settled on replies that earn no more than those it began with."""
     start, tied = facts.start("tied"), facts.level("tied")
     is_sudden = facts.count <= 2 * facts.window and start < 1
-    if facts.is_resumed or not (tied >= 0.6 and (is_sudden or tied - start >= 0.4)):
+    is_early = facts.count <= HISTORY and not facts.is_resumed
+    if not (is_early and tied >= 0.6 and (is_sudden or tied - start >= 0.4)):
         return None
     first = facts.start("token_entropy")
     entropy = max(facts.recent("token_entropy", 2), default=math.nan)
@@ -75,6 +78,14 @@ def earns_nothing(facts: Facts) -> bool:
     has_floor = facts.level("found") < MOSTLY and facts.lowest < full_marks(facts)
     floor = max(facts.lowest, 0) if has_floor and not is_solved(facts) else 0
     return facts.level("reward") - floor <= NOTHING * max(facts.highest - floor, 0) + 1e-9
+
+
+def ties_are_no_chance(facts: Facts, num_results: int) -> bool:
+    """A few small batches can tie throughout, although one group in four would not."""
+    shares = facts.recent("tied", num_results)
+    num_groups = len(shares) * facts.groups_per_result
+    # That is 2.3 standard errors. A single result is all that a preview has to go by.
+    return facts.window == 1 or (bool(shares) and mean(shares) - num_groups**-0.5 >= 0.75)
 
 
 def is_graded(facts: Facts) -> bool:

@@ -1,6 +1,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 
 from rllib_llm.reporting.hints import HintWatcher
@@ -242,17 +243,41 @@ def test_a_healthy_run_gets_no_warning(curves, config):
     assert hints_of(run_of(20, **curves), **config) == []
 
 
-@pytest.mark.parametrize("prompts", [8, 64])
+def noisy_run(seed, prompts, chance_at, count=500):
+    """Prompts differ in how often they are solved, and `chance_at` gives the mean by iteration."""
+    rng = np.random.default_rng(seed)
+    means = np.array([[chance_at(iteration)] for iteration in range(count)])
+    wins = rng.binomial(8, rng.beta(0.7 * means / (1 - means), 0.7, (count, prompts)))
+    entropy = np.linspace(0.8, 0.3, count) * rng.lognormal(0, 0.5 / prompts**0.5, count)
+    curves = {"reward": wins.mean(1) / 8, "tied": (wins % 8 == 0).mean(1), "entropy": entropy}
+    results = run_of(count, **{name: curve.tolist() for name, curve in curves.items()})
+    hints = hints_of(results, num_unique_prompts_per_iter=prompts)
+    return [hint.name for hint in hints if hint.is_warning]
+
+
+@pytest.mark.parametrize(("prompts", "first", "last"), [(8, 0.3, 0.75), (16, 0.15, 0.35)])
 @pytest.mark.parametrize("seed", range(5))
-def test_the_noise_of_a_long_healthy_run_is_no_warning(seed, prompts):
-    rng, rewards, tied = random.Random(seed), [], []
-    for iteration in range(300):
-        skill = 0.3 + iteration / 150
-        chances = [rng.betavariate(skill, 0.7) for _ in range(prompts)]
-        wins = [sum(rng.random() < chance for _ in range(8)) for chance in chances]
-        rewards.append(sum(wins) / 8 / prompts)
-        tied.append(sum(count in (0, 8) for count in wins) / prompts)
-    assert hints_of(run_of(300, reward=rewards, tied=tied)) == []
+def test_the_noise_of_a_long_healthy_run_is_no_warning(seed, prompts, first, last):
+    assert noisy_run(seed, prompts, lambda at: first + (last - first) * at / 500) == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_late_collapse_stands_out_from_the_noise(seed):
+    assert noisy_run(seed, 16, lambda at: 0.7 if at < 90 else 0.05, 100) == ["rate_too_high"]
+
+
+def test_a_lucky_peak_and_an_unlucky_dip_are_no_collapse():
+    rewards = [0.3] * 20 + [0.5] * 3 + [0.3] * 40 + [0.18] * 3 + [0.3]
+    assert hints_of(run_of(80, reward=rewards)) == []
+
+
+@pytest.mark.parametrize(("prompts", "due"), [(2, 8), (4, 4), (6, 3), (64, 3)])
+def test_a_task_is_called_too_hard_only_after_enough_groups(prompts, due):
+    def names_after(count):
+        hints = hints_of(run_of(count, **NOTHING), num_unique_prompts_per_iter=prompts)
+        return [hint.name for hint in hints]
+
+    assert (names_after(due - 1), names_after(due)) == ([], ["task_too_hard"])
 
 
 def test_a_loss_near_zero_is_explained_once_the_run_is_seen_to_learn():
