@@ -1,35 +1,30 @@
-"""Finds a run's rollout files, and makes rows for SFT of their best episodes."""
+"""Makes rows for SFT of the best episodes in a run's rollout files."""
 
 import hashlib
 import json
 import math
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rllib_llm.data.block_store import BlockStore
 from rllib_llm.data.record_table import RecordTable
+from rllib_llm.data.rollout_folders import files_in
 from rllib_llm.data.table import Record, Table
 from rllib_llm.errors import DataError, first_line
 from rllib_llm.trajectory import Message, is_reply
 
 RECORDED = "recorded tokens"
 """The column that holds an episode's first prompt as text, and its sequences."""
-_FILE = re.compile(r"iteration_\d+\.parquet")
 _COLUMNS = (
     *("group_id", "episode_id", "score", "finish_reason", "error", "source"),
     *("messages", "prompt", "completion", "token_ids", "loss_mask"),
 )
-_MARKS_OF_A_RUN = ("rollouts/iteration_*.parquet", "progress.csv", "experiment_state-*.json")
-# A results folder holds experiments, which hold trials, which hold rollouts.
-_SEARCH_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -50,26 +45,10 @@ def is_rollout_file(table: Table) -> bool:
     return {column[0] for column in table.columns} >= set(_COLUMNS)
 
 
-def run_at(spec: Any) -> list[Path]:
-    """The folders with training rollouts, if `spec` is a run's folder."""
-    if not isinstance(spec, str | os.PathLike) or not os.path.isdir(spec):  # noqa: PTH112 (Path's may raise.)
-        return []
-    folder = Path(spec)
-    if folder.name == "evaluation" and _files_in(folder):
-        raise DataError(
-            f"{folder} holds a run's held-out episodes, which are never learnt from. Give the "
-            "folder above it."
-        )
-    found = list(_folders_of_rollouts(folder, _SEARCH_DEPTH))
-    if not found and _is_a_runs(folder):
-        raise DataError(f"{folder} is a run's folder, but has no rollouts of training.")
-    return found
-
-
 def read_best_episodes(
     folders: Sequence[Path], selection: Selection, store: BlockStore
 ) -> Iterator[Table]:
-    files = [file for folder in folders for file in _files_in(folder)]
+    files = [file for folder in folders for file in files_in(folder).values()]
     chooser, root = _Chooser(selection), Path(os.path.commonpath(folders))
     read = (RecordTable(str(f.relative_to(root)), "row", chooser.rows(f), store) for f in files)
     tables = [table for table in read if len(table)]
@@ -153,35 +132,3 @@ def _record(episode: Record, sequences: list[Record]) -> Record:
             message["weight"] = 0
     recorded = {"prompt": episode["prompt"], "sequences": sequences}
     return {"messages": messages, "data_source": episode["source"], RECORDED: recorded}
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("iteration_*") if _FILE.fullmatch(file.name))
-
-
-def _is_a_runs(folder: Path) -> bool:
-    return any(next(folder.glob(pattern), None) for pattern in _MARKS_OF_A_RUN)
-
-
-def _folders_of_rollouts(folder: Path, depth: int) -> Iterator[Path]:
-    if _files_in(folder):
-        yield folder
-    elif moved := _moved_rollouts(folder):
-        yield moved
-    elif depth:
-        entries = sorted(entry for entry in folder.glob("*") if not entry.name.startswith("."))
-        # A folder with files of its own is a dataset, even if someone has left a run in it.
-        if _is_a_runs(folder) or all(entry.is_dir() for entry in entries):
-            for entry in entries:
-                if entry.is_dir() and entry.name != "evaluation":
-                    yield from _folders_of_rollouts(entry, depth - 1)
-
-
-def _moved_rollouts(trial: Path) -> Path | None:
-    """Where `rollout_dir` has put them."""
-    try:
-        root = Path(json.loads((trial / "params.json").read_bytes())["rollout_dir"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    folder = root / trial.parent.name / trial.name
-    return folder if _files_in(folder) else None

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rllib_llm.data.best_episodes import Selection, is_rollout_file, read_best_episodes, run_at
+from rllib_llm.data.best_episodes import Selection, is_rollout_file, read_best_episodes
 from rllib_llm.data.block_store import BlockStore
 from rllib_llm.data.locations import is_list_of_datasets
 from rllib_llm.data.prompt_values import (
@@ -17,6 +17,7 @@ from rllib_llm.data.prompt_values import (
     measure,
 )
 from rllib_llm.data.record_table import RecordTable
+from rllib_llm.data.rollout_folders import run_at
 from rllib_llm.data.schema import (
     ANSWER_NAMES,
     Keys,

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from rllib_llm.data.rollout_folders import files_in
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.hints import Hint
 from rllib_llm.reporting.logs.discovery import read_runs
-from rllib_llm.reporting.logs.rollout_files import files_in, rollouts_of
+from rllib_llm.reporting.logs.rollout_files import rollouts_of
 from rllib_llm.reporting.logs.run import Run, Series
 
 _REWARD = "rollout/unfiltered_score/mean"

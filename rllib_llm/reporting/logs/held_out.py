@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from statistics import fmean
 
+from rllib_llm.data.rollout_folders import files_in
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.logs import rollout_files
 from rllib_llm.reporting.logs.rollout_files import task_score
@@ -23,7 +24,7 @@ def prompt_scores(run: Run, step: float | None) -> dict[Hashable, float]:
     folder, iteration = rollout_files.rollouts_of(run), run.value_at(EVALUATED_AT, step)
     if folder is None or not math.isfinite(iteration):
         return {}
-    file = rollout_files.files_in(folder / "evaluation").get(int(iteration))
+    file = files_in(folder / "evaluation").get(int(iteration))
     try:
         scores = _read(file, file.stat().st_mtime_ns) if file else {}
     except (DataError, OSError):

@@ -1,7 +1,6 @@
-"""Finds and reads the rollout files of a run, also those that an earlier release wrote."""
+"""Reads the rollout files of a run, also those that an earlier release wrote."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rllib_llm.data.rollout_folders import moved_rollouts
 from rllib_llm.errors import DataError, first_line
 from rllib_llm.reporting.logs.run import Run
 
 Row = dict[str, Any]
-_NAME = re.compile(r"iteration_(\d+)\.parquet")
 
 
 def rollouts_of(run: Run) -> Path | None:
@@ -23,13 +22,7 @@ def rollouts_of(run: Run) -> Path | None:
     own, moved = run.folder / "rollouts", run.config.get("rollout_dir")
     if own.is_dir() or not isinstance(moved, str):
         return own
-    return Path(moved) / run.folder.parent.name / run.folder.name
-
-
-def files_in(folder: Path | None) -> dict[int, Path]:
-    """By iteration, in order."""
-    named = ((_NAME.fullmatch(file.name), file) for file in (folder.glob("*") if folder else ()))
-    return dict(sorted((int(found[1]), file) for found, file in named if found))
+    return moved_rollouts(run.folder, moved)
 
 
 def read_rows(file: Path, columns: Sequence[str]) -> list[Row]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rllib_llm.data.rollout_folders import files_in
 from rllib_llm.errors import DataError
 from rllib_llm.reporting.formats import counted
-from rllib_llm.reporting.logs.rollout_files import Row, files_in, grouped, read_rows, rollouts_of
+from rllib_llm.reporting.logs.rollout_files import Row, grouped, read_rows, rollouts_of
 from rllib_llm.reporting.logs.run import Run
 from rllib_llm.reporting.page.embedding import size_of
 from rllib_llm.reporting.page.transcripts import COLUMNS, transcript
