@@ -3,7 +3,6 @@
 The folder is the truth. Tune's own snapshot of an experiment can be minutes behind it.
 """
 
-import contextlib
 import math
 import sys
 from typing import Any
@@ -13,6 +12,7 @@ from ray.tune.experiment import Trial
 
 from rllib_llm.algorithms import ray_private
 from rllib_llm.checkpoint.export import export_checkpoint
+from rllib_llm.checkpoint.format import Checkpoint
 from rllib_llm.checkpoint.history import (
     best_first,
     checkpoints_in,
@@ -20,9 +20,11 @@ from rllib_llm.checkpoint.history import (
     remove_all_but,
 )
 from rllib_llm.checkpoint.model_folder import MODEL_FOLDER, is_export_of
+from rllib_llm.errors import CheckpointError
 from rllib_llm.experiments.spec import CheckpointSpec
-from rllib_llm.experiments.tune_logs import read_results, rewind_logs, store_logs
-from rllib_llm.reporting.tune_internals import TuneRun, folder_of
+from rllib_llm.experiments.tune_logs import rewind_logs, store_logs
+from rllib_llm.reporting.result_lines import read_results
+from rllib_llm.reporting.tune_internals import TuneRun, folder_of, unsaved_copy
 from rllib_llm.storage import Folder
 
 
@@ -52,9 +54,7 @@ class Keeper(tune.Callback):
         if trial.trial_id in self._started:  # A scheduler paused it, and knows its checkpoint.
             return
         self._started.add(trial.trial_id)
-        checkpoint, problems = newest_sound(folder_of(trial))
-        for problem in problems:
-            print(f"warning: {problem}", file=sys.stderr)
+        checkpoint = _resume_point(trial)
         ray_private.start_trial_from(trial, checkpoint)
         rewind_logs(trial, folder_of(trial), checkpoint.iteration if checkpoint else 0)
 
@@ -64,10 +64,10 @@ class Keeper(tune.Callback):
         if self._is_among_the_best(trial, result):
             result["should_checkpoint"] = True
         if result.get("should_checkpoint"):
-            with contextlib.suppress(OSError):  # On a full disk, the save has the plainer error.
-                store_logs(trial, folder_of(trial))
+            store_logs(trial, folder_of(trial))
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        store_logs(trial, folder_of(trial))  # A scheduler asks for its saves without notice.
         saved = checkpoints_in(folder_of(trial))
         best = best_first(saved, self._metric, self._mode)[: self._spec.keep_best]
         kept = {checkpoint.folder.path for checkpoint in saved[-self._keep_latest :] + best}
@@ -85,6 +85,19 @@ class Keeper(tune.Callback):
             return True
         gain = result.get(metric, math.nan) - rivals[count - 1].manifest["evaluation"][metric]
         return bool(gain > 0 if self._mode == "max" else gain < 0)
+
+
+def _resume_point(trial: Trial) -> Checkpoint | None:
+    checkpoint, problems = newest_sound(folder_of(trial))
+    if copied := unsaved_copy(trial, checkpoint.folder if checkpoint else None):
+        try:
+            (donated := Checkpoint.open(copied)).verify()
+            checkpoint = donated
+        except CheckpointError as error:
+            problems.append(f"{error} PBT's copy of it to {folder_of(trial).name} is undone.")
+    for problem in problems:
+        print(f"warning: {problem}", file=sys.stderr)
+    return checkpoint
 
 
 def finish_if_complete(trial: Folder, stop: dict[str, Any], exports: bool) -> dict[str, Any] | None:

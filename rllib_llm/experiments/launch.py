@@ -11,7 +11,6 @@ import ray
 from ray import tune
 from ray.tune.error import TuneError
 from ray.tune.experiment import Trial
-from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback
 
 from rllib_llm.algorithms.out_of_memory import Phase, explained
 from rllib_llm.config.combinations import check_engine_is_installed
@@ -20,9 +19,11 @@ from rllib_llm.experiments import tuning
 from rllib_llm.experiments.folders import changed_settings, claimed_folder
 from rllib_llm.experiments.interruption import Interruption
 from rllib_llm.experiments.keeping import Keeper, finish_if_complete
+from rllib_llm.experiments.mutations import MutationKeeper
 from rllib_llm.experiments.prepared import Prepared
 from rllib_llm.experiments.saving import SaveSchedule
 from rllib_llm.experiments.showcase import Showcase, announce_best_model
+from rllib_llm.experiments.tune_logs import file_loggers
 from rllib_llm.modeling.loading import empty_model
 from rllib_llm.modeling.nf4_loading import check_packable
 from rllib_llm.reporting.progress import read_progress
@@ -93,8 +94,10 @@ def _run(
 ) -> list[Trial]:
     spec, metric = prepared.experiment.spec, tuning.ranking_metric(prepared)
     callbacks = [Showcase(spec.show_replies), reporter, *tuning.make_loggers(prepared)]
-    callbacks += [CSVLoggerCallback(), JsonLoggerCallback(), SaveSchedule(spec, interruption)]
-    keep_latest = PBT_CHECKPOINTS if tuning.uses_pbt(prepared) else 1
+    callbacks += [*file_loggers(prepared.is_ours), SaveSchedule(spec, interruption)]
+    keep_latest = 1
+    if tuning.uses_pbt(prepared):
+        callbacks, keep_latest = [MutationKeeper(), *callbacks], PBT_CHECKPOINTS
     options: dict[str, Any] = {}
     if prepared.is_ours:
         callbacks.append(Keeper(spec.checkpointing, metric, spec.mode, keep_latest))

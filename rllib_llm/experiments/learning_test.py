@@ -14,10 +14,10 @@ from rllib_llm.experiments.exports import Exports
 from rllib_llm.experiments.interruption import Interruption
 from rllib_llm.experiments.launch import launch, preflight
 from rllib_llm.experiments.prepared import Prepared
-from rllib_llm.experiments.tune_logs import read_results
 from rllib_llm.experiments.verdicts import Check, Verdict
 from rllib_llm.reporting.flatten import flatten
 from rllib_llm.reporting.hints import HintWatcher
+from rllib_llm.reporting.result_lines import read_results
 from rllib_llm.reporting.tune_internals import folder_of
 
 

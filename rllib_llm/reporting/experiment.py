@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import math
 import operator
 from collections.abc import Hashable, Mapping, Sequence
@@ -30,6 +29,7 @@ from rllib_llm.reporting.logs.sweep import (
 from rllib_llm.reporting.naming import SEED, short_key
 from rllib_llm.reporting.profile import Profile
 from rllib_llm.reporting.profiles import profile_for
+from rllib_llm.reporting.result_lines import read_results
 from rllib_llm.reporting.settings import changed_settings, identity, is_placeholder, short_texts
 from rllib_llm.reporting.stopping import progress_towards
 from rllib_llm.reporting.tune_internals import experiment_folder_of, folder_of, source_of_weights
@@ -279,8 +279,7 @@ class Experiment:
 
 def _results_before(trial: Trial) -> list[dict[str, Any]]:
     try:
-        lines = folder_of(trial).read("result.json").split(b"\n")[:-1]
-        last = trial.last_result["training_iteration"]
-        return [result for result in map(json.loads, lines) if result["training_iteration"] < last]
+        results, last = read_results(folder_of(trial)), trial.last_result["training_iteration"]
+        return [result for result in results if result["training_iteration"] < last]
     except (OSError, ValueError, KeyError):
         return []

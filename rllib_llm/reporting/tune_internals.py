@@ -1,5 +1,6 @@
 """What the console and the launcher need of Tune's private interfaces."""
 
+import contextlib
 import gc
 import pkgutil
 from collections.abc import Mapping
@@ -122,6 +123,11 @@ class TuneRun:
         """Tune waits for this call, but gives a stopping trial only seconds."""
         self._controller._schedule_trial_export(trial)
 
+    def finish_upload(self) -> None:
+        """Waits for the thread that copies Tune's files. Only the end of a step starts another."""
+        with contextlib.suppress(Exception):  # Tune, too, goes on, and uploads again later.
+            self._controller._storage.syncer.wait()
+
     def trials_to_resume(self) -> list[Trial]:
         # Killed in its last save, a trial would otherwise stop at the first save of the resume.
         self._controller._cached_trial_decisions.clear()
@@ -145,6 +151,18 @@ def source_of_weights(trial: Trial) -> tuple[str, int] | None:
     if latest is None or latest.checkpoint is None:
         return None
     return Path(latest.checkpoint.path).parent.name, latest.metrics.get("training_iteration", 0)
+
+
+def unsaved_copy(trial: Trial, own: Folder | None) -> Folder | None:
+    """Another trial's checkpoint, if PBT gave it to this one after `own`, its newest, was saved."""
+    if trial.checkpoint is None:
+        return None
+    owner, name = Path(trial.checkpoint.path).parts[-2:]
+    saves = trial.run_metadata.checkpoint_manager.best_checkpoint_results
+    is_own_newer = own and all(Path(save.checkpoint.path).name != own.name for save in saves)
+    if is_own_newer or owner == folder_of(trial).name:
+        return None
+    return experiment_folder_of(trial) / owner / name
 
 
 def experiment_folder_of(trial: Trial) -> Folder:

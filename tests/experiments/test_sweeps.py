@@ -6,18 +6,29 @@ import json
 import os
 import re
 import signal
+import time
+from pathlib import Path
 
 import pytest
 from ray import tune
+from ray.train._internal import storage as tune_storage
 
 from rllib_llm import GRPO, CuratedReporter
 from rllib_llm.cli.main import main
 from rllib_llm.reporting.formats import format_setting
 from tests.algorithms.helpers import ROWS, samples_in, tiny_config
-from tests.experiments.helpers import assert_all_files_are_at, lines_of, start, wait_for
+from tests.experiments.helpers import (
+    assert_all_files_are_at,
+    assert_logs_count_to,
+    lines_of,
+    start,
+    wait_for,
+)
 from tests.verl_metrics import VERL_METRICS
 
 pytestmark = pytest.mark.usefixtures("on_the_cluster")
+
+PBT = {"type": "pbt", "perturbation_interval": 4, "quantile_fraction": 0.5, "synch": True}
 
 
 def histories(folder):
@@ -45,7 +56,11 @@ def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tm
 
 
 @pytest.mark.slow
-def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_path, capsys):
+def test_pbt_uses_the_mutated_values_on_the_very_next_update(
+    experiment, tmp_path, capsys, monkeypatch
+):
+    # The stored logs then end at a trial's last checkpoint whenever it comes back from a pause.
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "3600")
     mutations = {
         "lr": {"loguniform": [1e-3, 2e-2]},
         "temperature": {"uniform": [0.6, 1.4]},
@@ -56,15 +71,12 @@ def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_pat
         {"lr": {"grid_search": [1e-2, 1e-6]}, "kl_coeff": 0.05, "evaluation_interval": 1},
         stop={"training_iteration": 12},
         metric="critic/score/mean",
-        scheduler={
-            "type": "pbt",
-            "perturbation_interval": 4,
-            "quantile_fraction": 0.5,
-            "synch": True,
-            "hyperparam_mutations": mutations,
-        },
+        checkpoint={"frequency": 3},
+        scheduler=PBT | {"hyperparam_mutations": mutations},
     )
     assert main(["train", file, "--output", str(tmp_path)]) == 0
+    for trial in (tmp_path / "tiny").glob("trial_*"):
+        assert_logs_count_to(trial, 12)
     results = list(itertools.chain(*histories(tmp_path / "tiny")))
     for key in mutations:
         assert len({result["config"][key] for result in results}) > (2 if key == "lr" else 1)
@@ -96,6 +108,47 @@ def test_pbt_uses_the_mutated_values_on_the_very_next_update(experiment, tmp_pat
         assert copies_in(report) == [first, second]
         assert set(mutations) <= set(report.splitlines()[1].split())
         (tmp_path / "tiny" / "sweep.json").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def slow_uploads(monkeypatch):
+    """Tune is then nearly always half-way through copying its logs over the stored ones."""
+    upload = tune_storage._upload_to_fs_path
+
+    def slowly(local_path, fs, fs_path, exclude=None):
+        for name in ("result.json", "progress.csv"):
+            for file in Path(local_path).glob(f"*/{name}"):
+                Path(fs_path, file.parent.name, name).write_bytes(b"")
+        time.sleep(1)
+        upload(local_path, fs, fs_path, exclude)
+
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0")
+    monkeypatch.setattr(tune_storage, "_upload_to_fs_path", slowly)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_resume_keeps_a_pbt_copy_that_has_not_trained_yet(experiment, tmp_path, slow_uploads):
+    file = experiment(
+        {"lr": {"grid_search": [1e-2, 1e-6]}, "kl_coeff": 0.05, "evaluation_interval": 3},
+        metric="critic/score/mean",
+        scheduler=PBT | {"hyperparam_mutations": {"lr": {"loguniform": [1e-3, 2e-2]}}},
+    )
+    (tmp_path / "task" / "hold").write_text("5")
+    process = start("train", file, "--output", tmp_path)
+    wait_for((tmp_path / "task" / "held").exists, process)
+    process.send_signal(signal.SIGINT)
+    assert any("Saving after" in line for line in process.stderr)
+    (tmp_path / "task" / "hold").unlink()
+    process.communicate()
+    assert [len(run) for run in histories(tmp_path / "tiny")] == [5, 4]
+
+    assert main(["train", file, "--output", str(tmp_path), "--resume"]) == 0
+    donor, copy = histories(tmp_path / "tiny")
+    assert copy[4]["actor/lr"] > 1e-6
+    assert copy[4]["actor/reference_kl"] == pytest.approx(donor[4]["actor/reference_kl"])
+    for trial in (tmp_path / "tiny").glob("trial_*"):
+        assert_logs_count_to(trial, 6)
 
 
 @pytest.mark.slow
