@@ -12,15 +12,12 @@ from rllib_llm.reporting.comparison import Comparison
 from rllib_llm.reporting.experiment import Experiment, TrialRecord
 from rllib_llm.reporting.formats import counted, format_setting, format_value, listed
 from rllib_llm.reporting.live import sweep_table
+from rllib_llm.reporting.logs.held_out import BEFORE_TRAINING
 from rllib_llm.reporting.report import seeds_table, wrapped
 from rllib_llm.reporting.screen import MAX_WIDTH
 from rllib_llm.reporting.text import plain
 from rllib_llm.reporting.tune_internals import experiment_folder_of, folder_of
 
-_BEFORE_TRAINING = {
-    "evaluation/score/mean": "evaluation/initial_score/mean",
-    "evaluation/loss": "evaluation/initial_loss",
-}
 _LABEL_WIDTH = 9
 _MAX_LISTED = 12
 
@@ -125,7 +122,7 @@ def _scores_and_files(experiment: Experiment, record: TrialRecord) -> list[Text]
             continue
         score = f"{column.label} {column.text(record.latest)}"
         earlier = record.first if record.first is not record.latest else {}
-        start = record.latest.get(_BEFORE_TRAINING.get(key, ""), earlier.get(key))
+        start = record.latest.get(BEFORE_TRAINING.get(key, ""), earlier.get(key))
         scores.append(
             score + ("" if start is None else f" (from {format_value(start, column.unit)})")
         )

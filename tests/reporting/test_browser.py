@@ -74,6 +74,8 @@ def check_curves_comparison_and_hints(page):
     assert page.locator("polyline").count() == page.locator("polygon").count() == 2
     verdicts = page.inner_text(".verdicts")
     assert "Best: lr=0.01" in verdicts and "more than the noise" in verdicts
+    assert "with 95% intervals" in page.inner_text("#comparison")
+    assert page.evaluate("[[1, 1], [0], [-2]].map(extent)") == [[0, 1], [0, 1], [-2, 0]]
     assert page.locator(".hint").count() == 1
     places = page.locator(".hint li").all_inner_texts()
     assert len(places) == 6 and places[0] == "trial 0 (lr=0.01, seed=1), iteration 1"

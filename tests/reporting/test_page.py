@@ -68,6 +68,16 @@ def test_a_long_curve_keeps_its_spike_and_an_evaluation_is_drawn_once(page_of, t
     assert (held_out["x"], held_out["y"]) == ([0, 500, 1000], [0, 0.25, 0.5])
 
 
+def test_the_held_out_loss_of_sft_starts_before_training(page_of, tmp_path):
+    results = [
+        {"training_iteration": n, "actor/loss": 1.0, "num_prompts_lifetime": n}
+        | {"evaluation/iteration": n, "evaluation/loss": 2 / n, "evaluation/initial_loss": 3.0}
+        for n in (1, 2)
+    ]
+    [line] = lines_of(page_of(write_trial(tmp_path / "run", {}, results)), "eval loss")
+    assert (line["x"], line["y"]) == ([0, 1, 2], [3, 2, 1])
+
+
 def test_a_small_run_is_held_whole_also_without_references(page_of, tmp_path):
     tool_use = episode(1, 0, "Let me look.", later=[("tool", "order 417"), ("assistant", "Bo")])
     released = [episode(0, 0, "wrong", 0.0), episode(0, 1), tool_use, dict(tool_use)]

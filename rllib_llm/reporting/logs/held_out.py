@@ -16,6 +16,10 @@ from rllib_llm.reporting.logs.run import EVALUATED_AT, Run
 from rllib_llm.reporting.profile import Column
 
 SCORE = Column("eval", "evaluation/score/mean")
+BEFORE_TRAINING = {
+    "evaluation/score/mean": "evaluation/initial_score/mean",
+    "evaluation/loss": "evaluation/initial_loss",
+}
 _COLUMNS = ("group_id", "episode_id", "prompt", "messages", "score", "length_penalty", "error")
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from rllib_llm.reporting.logs.held_out import BEFORE_TRAINING
 from rllib_llm.reporting.logs.run import EVALUATED_AT, Run, Series
 from rllib_llm.reporting.profile import Column
 from rllib_llm.reporting.rows import Row
 from rllib_llm.reporting.text import abridged
 
 _LABEL_LENGTH = 80
-_BEFORE_TRAINING = {"evaluation/score/mean": "evaluation/initial_score/mean"}
 
 
 def chart(rows: Sequence[Row], column: Column, max_points: int) -> dict[str, Any] | None:
@@ -79,7 +79,7 @@ def _points(run: Run, column: Column) -> tuple[Series, Series]:
     key, taken_at = column.key_in(run.latest) or "", run.curve(EVALUATED_AT)
     if taken_at is not None and key.startswith("evaluation/"):
         x = taken_at  # Between evaluations a result only repeats the last one.
-        if isinstance(first := run.latest.get(_BEFORE_TRAINING.get(key, "")), float):
+        if isinstance(first := run.latest.get(BEFORE_TRAINING.get(key, "")), float):
             x, y = np.append(0.0, x), np.append(first, y)
     drawable = (np.abs(x) < 1e300) & (np.abs(y) < 1e300)  # The sums of larger values overflow.
     steps, last = np.unique(x[drawable][::-1], return_index=True)

@@ -31,13 +31,12 @@ function verticalAxis(low, high, count) {
   return { floor, ceiling, levels: all.filter((level) => floor <= level && level <= ceiling) };
 }
 
-/** A range that is too narrow to divide is widened. */
+/** A range that is too narrow to divide is widened to zero, so that no share passes 100%. */
 function extent(values) {
   const low = values.reduce((a, b) => Math.min(a, b));
   const high = values.reduce((a, b) => Math.max(a, b));
   if (high - low > Math.max(1e-9 * Math.abs(high), 1e-300)) return [low, high];
-  const room = Math.abs(high) > 1e-300 ? Math.abs(high) / 2 : 1;
-  return [low === 0 ? 0 : low - room, high + room];
+  return Math.abs(high) > 1e-300 ? [Math.min(low, 0), Math.max(high, 0)] : [0, 1];
 }
 
 /** With as many digits as it takes to tell them apart. */

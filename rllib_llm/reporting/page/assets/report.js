@@ -96,6 +96,7 @@ function comparison({ table: main, headline, verdicts, trials, events }) {
         make("div.verdicts", headline && make("h3", headline), list(verdicts)),
       table("Comparison", main),
     ),
+    trials && make("p.caption", "The table has means over seeds, with 95% intervals."),
     folds.some(Boolean) && make("div.card.folds", folds),
   );
 }
