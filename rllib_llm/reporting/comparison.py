@@ -14,14 +14,14 @@ from rllib_llm.reporting.logs.run import Run
 from rllib_llm.reporting.naming import Naming, short_key
 from rllib_llm.reporting.profile import Column, Profile
 from rllib_llm.reporting.profiles import TIME, profile_for
-from rllib_llm.reporting.rows import Row, gather
+from rllib_llm.reporting.rows import Row, gather, has_score
 from rllib_llm.reporting.settings import settings_of
 from rllib_llm.reporting.text import plain
 from rllib_llm.reporting.values import Values
 
 _MAX_SETTINGS = 6
 _MAX_NAMED = 4
-_DIRECTIONS = {"min": "loss|error|perplexity", "max": "reward|return|score|acc|pass_at"}
+_DIRECTIONS = {"min": "loss|error|fail|perplexity", "max": "reward|return|score|acc|pass_at"}
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Comparison:
         line = select_line(seen, profile, [metric] if metric else [])
         self.step, self.metrics, self.totals = line.step, line.metrics, [*line.totals, TIME]
         self.details = select_details(seen, profile, line)
-        everywhere = {k: v for k, v in seen.items() if all(k in run.latest for run in runs)}
-        self.ranking, self.mode = ranking_of(line, everywhere, mode)
+        scored = {c.key_in(seen) for c in line.metrics if any(has_score(run, c) for run in runs)}
+        self.ranking, self.mode = ranking_of(line, {k: seen[k] for k in scored if k}, mode)
         everyone = [*runs, *_failed_before_a_result(runs)]
         self._naming = Naming(everyone)
         self.ids = [self._naming.ids[run] for run in runs]
@@ -245,7 +245,9 @@ def rank_by(runs: Sequence[Run], metric: str | None, mode: str | None) -> None:
 
 
 def _mode(key: str) -> str | None:
-    return next((m for m, words in _DIRECTIONS.items() if re.search(words, key.lower())), None)
+    """None if the name points both ways, as `reward/error_free/mean` does."""
+    modes = [mode for mode, words in _DIRECTIONS.items() if re.search(words, key.lower())]
+    return modes[0] if len(modes) == 1 else None
 
 
 def _objective(runs: Sequence[Run]) -> tuple[str | None, str | None]:

@@ -44,7 +44,7 @@ def lead(
     """
     risk = RISK / math.comb(num_settings, 2)
     count = min(len(ours), len(theirs))
-    prompt_error = _standard_error(by_prompt)
+    prompt_error = _prompt_error(by_prompt, risk)
     margins = [_quantile(len(by_prompt), risk) * prompt_error] if prompt_error else []
     if count > 1:
         samples = [np.subtract(ours, theirs).tolist()] if are_paired else [ours, theirs]
@@ -53,6 +53,18 @@ def lead(
             errors[0] = prompt_error
         margins += [_quantile(len(s), risk) * e for s, e in zip(samples, errors, strict=True)]
     return Estimate(float(np.mean(ours) - np.mean(theirs)), math.hypot(*margins) or None, count)
+
+
+def _prompt_error(leads: Sequence[float], risk: float) -> float:
+    """The same lead on every prompt has no spread, and yet is the clearest of results.
+
+    Its margin allows for as many unseen prompts going the other way as could have been missed,
+    so that the verdict is the sign test's.
+    """
+    if (error := _standard_error(leads)) or len(leads) < 2 or abs(leads[0]) < 1e-12:
+        return error
+    missed = 1 - math.pow(risk / 2, 1 / len(leads))
+    return 2 * abs(leads[0]) * missed / _quantile(len(leads), risk)
 
 
 def _standard_error(values: Sequence[float]) -> float:

@@ -1,5 +1,6 @@
 """Names runs by the settings in which they differ."""
 
+import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
@@ -57,21 +58,30 @@ class Naming:
     def labels(self, groups: Sequence[Sequence[Run]]) -> list[str]:
         """One for each group of runs that differ only in their seed."""
         keys = [key for key in self.keys if key != SEED]
-        firsts, more = [group[0] for group in groups], ""
-        if len(keys) > _KEYS_IN_A_NAME:
-            if all(len(group) == 1 for group in groups):
-                return [self.ids[run] for run in firsts]
-            folders = [plain(run.sweep.name if run.sweep else run.name) for run in firsts]
-            if len(set(folders)) == len(groups):
-                return folders
-            needed = self._enough_to_tell_apart(firsts, keys)
-            keys, more = needed, ", …" if needed != keys else ""
+        firsts = [group[0] for group in groups]
+        if len(keys) <= _KEYS_IN_A_NAME:
+            texts = [self.describe(run, keys) or "all runs" for run in firsts]
+        elif all(len(group) == 1 for group in groups):
+            texts = [self.ids[run] for run in firsts]
+        else:
+            texts = self._by_folder(firsts, keys)
         return [
-            self.ids[run]
-            if run.shares_weights or not self.values[run]
-            else self.describe(run, keys) + more or "all runs"
-            for run in firsts
+            self.ids[run] if run.shares_weights or not self.values[run] else text
+            for run, text in zip(firsts, texts, strict=True)
         ]
+
+    def _by_folder(self, runs: Sequence[Run], keys: Sequence[str]) -> list[str]:
+        """Each run's experiment, and only the settings that tell it from the others there."""
+        folders, texts = _folder_names(runs), {}
+        for folder in set(folders.values()):
+            own = [run for run in runs if folders[run] == folder]
+            needed = self._enough_to_tell_apart(own, keys)
+            for run in own:
+                parts = [folder, self.describe(run, needed)]
+                if len(own) == len(runs) > 1:
+                    parts = [parts[1], "…" if needed != keys else ""]
+                texts[run] = ", ".join(filter(None, parts))
+        return [texts[run] for run in runs]
 
     def _searched(self, run: Run) -> list[str]:
         return [*self._chosen[run], *(run.sweep.mutated_keys if run.sweep else ())]
@@ -106,17 +116,28 @@ class Naming:
     def _ids(self) -> dict[Run, str]:
         sweeps = Counter(run.sweep for run in self._runs)
         ids, taken = {}, Counter[str]()
-        for run in self._runs:
-            if run.sweep is None or run.trial is None:
-                name = abridged(run.name, _ID_LENGTH)
-            elif len(sweeps) == 1 and len(self._runs) > 1:
+        for run, name in _folder_names(self._runs).items():
+            if run.sweep and run.trial and len(sweeps) == 1 and len(self._runs) > 1:
                 name = f"trial {run.trial.number}"
-            else:
-                name = abridged(run.sweep.name, _ID_LENGTH)
-                name += f"/{run.trial.number}" if len(run.sweep.trials) > 1 else ""
+            elif run.sweep and run.trial and len(run.sweep.trials) > 1:
+                name += f"/{run.trial.number}"
             taken[name] += 1
             ids[run] = name if taken[name] == 1 else f"{name} ({taken[name]})"
         return ids
+
+
+def _folder_names(runs: Sequence[Run]) -> dict[Run, str]:
+    """The name of each run's experiment. Namesakes also get the folder in which they differ."""
+    paths = {run.sweep: run.folder.parent for run in runs if run.sweep and run.folder}
+    names = {}
+    for run in runs:
+        name = run.sweep.name if run.sweep else run.name
+        namesakes = [path for path in paths.values() if path.name == name]
+        if run.sweep in paths and len(namesakes) > 1:
+            shared = os.path.commonpath(namesakes)
+            name = "/".join([*paths[run.sweep].relative_to(shared).parts[:-1], name])
+        names[run] = abridged(name, _ID_LENGTH)
+    return names
 
 
 def short_key(key: str) -> str:

@@ -70,7 +70,8 @@ def wrapped(sentence: str, width: int, style: str = "") -> list[Text]:
 def _one_run(comparison: Comparison, level: int, width: int) -> Iterator[Text]:
     [run] = comparison.runs
     indices = _evenly_spaced(run) if level > 0 else [run.num_points - 1]
-    title = Text.assemble((plain(run.name), "bold"), f": {counted(run.num_points, 'point')}")
+    name = comparison.ids[0] if run.trial else plain(run.name)
+    title = Text.assemble((name, "bold"), f": {counted(run.num_points, 'point')}")
     yield title.append(f", {len(indices)} shown" if 1 < len(indices) < run.num_points else "")
     table = LineTable(run.line, run.latest, width)
     yield table.heading()

@@ -6,9 +6,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import numpy as np
+
 from rllib_llm.reporting.formats import MISSING, counted, format_value
 from rllib_llm.reporting.intervals import Estimate, estimate
-from rllib_llm.reporting.logs.run import Run
+from rllib_llm.reporting.logs.run import EVALUATED_AT, Run
 from rllib_llm.reporting.naming import SEED, Naming
 from rllib_llm.reporting.profile import Column
 
@@ -80,12 +82,12 @@ def gather(runs: Sequence[Run], naming: Naming, metric: Column | None) -> list[R
         settings = tuple(naming.identity(run, key) for key in naming.keys if key != SEED)
         stands_alone = run.shares_weights or not naming.values[run]
         groups.setdefault(run if stands_alone else settings, []).append(run)
-    ends = [run.last_step for run in runs if run.status == "finished" and run.num_points]
     rows = []
     for label, group in zip(naming.labels(list(groups.values())), groups.values(), strict=True):
         rows.append(row := Row(label, [run for run in group if run.num_points]))
+        first_end = min(_ends(group) or _ends(runs), default=-math.inf)
         for run in group:
-            if reason := _reason_to_leave_out(run, metric, min(ends, default=-math.inf)):
+            if reason := _reason_to_leave_out(run, metric, first_end):
                 row.left_out.append(reason)
             else:
                 seed = naming.identity(run, SEED)
@@ -95,12 +97,29 @@ def gather(runs: Sequence[Run], naming: Naming, metric: Column | None) -> list[R
     return rows
 
 
+def has_score(run: Run, metric: Column) -> bool:
+    """Neither the untrained model's score counts, nor the last one before a run diverged."""
+    if not math.isfinite(run.value_at(metric)):
+        return False
+    key, evaluated_at = metric.key_in(run.series) or "", run.value_at(EVALUATED_AT)
+    if key.startswith("evaluation/") and not math.isnan(evaluated_at):
+        return 0 < evaluated_at == run.measured_steps(metric)[-1]
+    # In a metric that had gaps all along, NaN only means that it was not measured.
+    last, is_missing = run.last_point.get(key), np.isnan(run.series[key])
+    has_gaps = (is_missing[:-1] & ~is_missing[1:]).any()
+    return bool(has_gaps) or not (isinstance(last, float) and math.isnan(last))
+
+
+def _ends(runs: Sequence[Run]) -> list[float]:
+    return [run.last_step for run in runs if run.status == "finished" and run.num_points]
+
+
 def _reason_to_leave_out(run: Run, metric: Column | None, first_end: float) -> str | None:
     if run.status == "failed":
         return "failed"
     if run.status == "unfinished" and run.last_step < first_end:
         return "unfinished"
-    return "without a score" if metric and not math.isfinite(run.value_at(metric)) else None
+    return "without a score" if metric and not has_score(run, metric) else None
 
 
 def _choose_steps(rows: Sequence[Row], metric: Column) -> None:
@@ -124,4 +143,8 @@ def _common_step(runs: Sequence[Run], metric: Column) -> float | None:
         return None
     # Runs that were evaluated at different steps may share only the score from before training.
     shared = max(set.intersection(*map(set, measured)), default=0)
-    return shared if shared and 2 * shared >= min(steps[-1] for steps in measured) else None
+    if any(run.status == "stopped" for run in runs):
+        return shared or None
+    # One short trial run must not make all the others be judged by their first steps.
+    full_length = max(_ends(runs), default=min(steps[-1] for steps in measured))
+    return shared if shared and 2 * shared >= full_length else None

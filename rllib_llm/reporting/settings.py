@@ -53,7 +53,8 @@ def short_texts(values: Sequence[Any], identities: Sequence[Hashable] | None = N
         if len(set(texts)) == len(texts):
             break
     else:
-        texts = [f"{_text(v, 0, '')}#{n}" for n, v in enumerate(distinct.values(), start=1)]
+        texts = [_text(value, 0, "") for value in distinct.values()]
+        texts = [f"{t}#{n}" if texts.count(t) > 1 else t for n, t in enumerate(texts, start=1)]
     by_identity = dict(zip(distinct, texts, strict=True))
     return [by_identity[each] for each in identities]
 

@@ -25,9 +25,10 @@ def on_differences(order: Sequence[Row], metric: Column, mode: str, tried: int) 
     """`tried` counts the settings that the best was picked from, stopped ones included."""
     best, *rivals = order
     sentences = [_against(best, rival, metric, mode, tried) for rival in rivals[:_MAX_RIVALS]]
-    yield from filter(None, sentences)
-    if any(sentences) and (rest := len(rivals) - _MAX_RIVALS) > 0:
-        yield f"{counted(rest, 'more setting')} came further behind."
+    sentences = list(filter(None, sentences))
+    yield from sentences
+    if sentences and (rest := len(rivals) - len(sentences)):
+        yield f"The table has {counted(rest, 'more setting')}."
     if tried > 2 and any("±" in sentence for sentence in sentences):
         yield f"These margins are 95% intervals, widened for picking the best of {tried}."
     populations = {run.sweep for row in order for run in row.runs if run.shares_weights}
@@ -52,13 +53,13 @@ def on_fairness(rows: Sequence[Row], metric: Column, unit: str) -> Iterator[str]
     """Whatever could make the rows' means mislead."""
     contenders = [row for row in rows if row.is_ranked]
     runs = [run for row in contenders for run in row.counted_runs]
-    ends = sorted({run.last_step for run in runs})
+    ends = sorted({run.measured_steps(metric)[-1] for run in runs})
     if contenders and (step := contenders[0].step) is not None:
         yield f"All are read at {unit} {step:.0f}, the last at which every run has a score."
     elif len(ends) > 1:
         yield (
-            f"The runs ended between {unit}s {ends[0]:.0f} and {ends[-1]:.0f}, and each is read at "
-            "its own end, so the length of training is part of any difference."
+            f"Each run is read at its last score, between {unit}s {ends[0]:.0f} and "
+            f"{ends[-1]:.0f}, so the length of training is part of any difference."
         )
     if stopped := [row for row in rows if row.seeds and not row.is_ranked]:
         seeds = any(row.step is not None for row in stopped)
@@ -69,7 +70,7 @@ def on_fairness(rows: Sequence[Row], metric: Column, unit: str) -> Iterator[str]
         )
     if partial := [row for row in rows if row.seeds and row.left_out]:
         cases = [f"{row.absences}{f' of {row.label}' * (len(rows) > 1)}" for row in partial]
-        has_failed = any("failed" in row.left_out for row in partial)
+        has_failed = any(set(row.left_out) != {"unfinished"} for row in partial)
         yield f"Left out of the mean: {listed(cases, _MAX_RIVALS)}." + (
             " If training made them fail, the mean of the rest is too good." if has_failed else ""
         )
@@ -83,12 +84,15 @@ def on_fairness(rows: Sequence[Row], metric: Column, unit: str) -> Iterator[str]
 
 def on_grading(rows: Sequence[Row], metric: Column, naming: Naming) -> Iterator[str]:
     runs = [run for row in rows for run in row.counted_runs]
-    graders = ["dataset", "reward", "reward_weights", "answer_key"]
+    rewards = ["reward", "reward_weights"]
+    graders = ["dataset", *rewards, "overlong_buffer_tokens"]
     if metric.keys[0].startswith("evaluation/"):
         has_own = all(naming.values[run].get("eval_reward") for run in runs)
-        graders = ["eval_dataset", "eval_reward", "answer_key", *([] if has_own else graders[1:3])]
-    varied = [key for key in graders if any(k.split("/")[0] == key for k in naming.keys)]
-    if varied and (metric.label == "reward" or metric.keys[0].startswith("evaluation/")):
+        graders = ["eval_dataset", "eval_reward", *([] if has_own else rewards)]
+    graders += ["answer_key", "env", "env_config"]
+    known = [run for run in runs if naming.values[run]]
+    keys = {k.split("/")[0] for k in naming.keys if len({naming.identity(r, k) for r in known}) > 1}
+    if varied := [key for key in graders if key in keys]:
         yield f"The runs differ in {listed(varied)}, so their scores may not be comparable."
 
 

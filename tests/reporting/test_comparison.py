@@ -1,6 +1,7 @@
 """What `rllib-llm report` concludes from the folders of several runs."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rllib_llm.cli.main import main
-from rllib_llm.reporting.comparison import compare
+from rllib_llm.reporting.comparison import compare, rank_by
 from rllib_llm.reporting.logs.discovery import read_runs
 from tests.reporting.results import HOSTILE, language_model_result, write_lines
 
@@ -160,6 +161,88 @@ def test_runs_of_different_lengths_are_read_at_one_iteration_unless_a_budget_end
     assert "between iterations 4 and 8" in said(budget.compare())
 
 
+def test_a_short_trial_run_does_not_drag_the_others_back_to_its_end(tmp_path):
+    Experiment(tmp_path / "smoke", stop={"training_iteration": 1}).add(3.0, 1, lr=1, seed=0)
+    full = Experiment(tmp_path / "full")
+    full.add(0.8, lr=2, seed=0)
+    full.add(0.8, 2, end=None, lr=2, seed=1)
+    [comparison] = compare(read_runs([str(tmp_path)]))
+    assert comparison.headline == "Best: lr=2, with eval 0.800."
+    assert "between iterations 1 and 4" in said(comparison)
+    assert "Left out of the mean: 1 unfinished of lr=2." in said(comparison)
+
+
+def test_runs_that_end_together_but_were_scored_apart_get_a_warning(sweep):
+    sweep.add(0.8, lr=1, metrics={"evaluation/iteration": 4})
+    sweep.add(0.6, lr=2, metrics={"evaluation/iteration": 3})
+    assert "its last score, between iterations 3 and 4" in said(sweep.compare())
+
+
+@pytest.mark.parametrize("metric", ["evaluation/score/mean", "critic/score/mean"])
+def test_a_run_that_diverged_does_not_win_with_its_last_finite_score(sweep, metric):
+    sweep.add(0.5, lr=1, metrics={metric: 0.5})
+    file = sweep.add(0.9, lr=2, metrics={metric: 0.9}) / "result.json"
+    *earlier, last = map(json.loads, file.read_text().splitlines())
+    write_lines(file, [*earlier, last | {metric: math.nan}])
+    rank_by(runs := read_runs([str(sweep.folder)]), metric, "max")
+    [comparison] = compare(runs)
+    assert comparison.best.label == "lr=1" and comparison.best_score.endswith(" 0.500")
+    assert comparison.verdicts == ["Not ranked: lr=2 (1 without a score)."]
+
+
+def test_nan_between_measurements_is_no_divergence(tmp_path):
+    for name, loss in (("a", 0.2), ("b", 0.1)):
+        points = [{"loss": x, "config": {"optimizer": name}} for x in (math.nan, loss, math.nan)]
+        write_lines(tmp_path / name / "result.json", points)
+    assert compare(read_runs([str(tmp_path)]))[0].headline == "Best: optimizer=b, with loss 0.100."
+
+
+def test_the_held_out_score_ranks_once_any_trained_model_has_one(sweep):
+    untrained = {"evaluation/iteration": 0, "evaluation/score/mean": 0.9}
+    sweep.add(0, lr=1, metrics=untrained)
+    sweep.add(0, lr=2, metrics={"evaluation/score/mean": math.nan})
+    assert sweep.compare().headline == "Best: lr=1, with reward 0.400."
+    sweep.add(0.5, lr=3)
+    assert sweep.compare().headline == "Best: lr=3, with eval 0.500."
+    assert "Not ranked: lr=1 (1 without a score) and lr=2" in said(sweep.compare())
+
+
+def test_winning_every_prompt_is_more_than_luck_and_ties_are_not_behind(sweep):
+    sweep.add_graded(QUESTIONS, lr=0)
+    sweep.add_graded([], lr=1)
+    assert "by 1.00 ±0.176 on 40 paired prompts: more than the luck" in said(sweep.compare())
+    for lr in range(2, 7):
+        sweep.add_graded(QUESTIONS, lr=lr)
+    assert "behind" not in said(sweep.compare())
+    assert "The table has 2 more settings." in said(sweep.compare())
+
+
+@pytest.mark.parametrize("key", ["env", "dataset", "overlong_buffer_tokens"])
+def test_another_task_gets_a_warning_whatever_the_metric(sweep, key):
+    sweep.add(0.5, **{key: 1})
+    sweep.add(0.7, **{key: 2})
+    sweep.add(0.7, 1, end="error", reward="of a run that does not count")
+    rank_by(runs := read_runs([str(sweep.folder)]), "critic/score/mean", None)
+    assert f"The runs differ in {key}, so" in said(*compare(runs))
+
+
+def test_experiments_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    for folder, value, rates in (("monday", 1, [1]), ("tuesday", 2, [1, 2])):
+        sweep = Experiment(tmp_path / folder / "grpo")
+        for lr, seed in ((lr, seed) for lr in rates for seed in (0, 1)):
+            sweep.add(0.5, a=value, b=value, c=value, lr=lr, seed=seed)
+    [comparison] = compare(read_runs([str(tmp_path)]))
+    assert comparison.ids[:3] == ["monday/grpo/0", "monday/grpo/1", "tuesday/grpo/0"]
+    labels = [row.label for row in comparison.rows]
+    assert labels == ["monday/grpo", "tuesday/grpo, lr=1", "tuesday/grpo, lr=2"]
+
+
+def test_a_single_run_is_named_after_its_experiment(sweep, capsys):
+    sweep.add(0.5)
+    assert main(["report", str(sweep.folder)]) == 0
+    assert capsys.readouterr().out.startswith("sweep: 4 points")
+
+
 def test_prompts_are_paired_by_their_question_whatever_the_order_and_system_prompt(sweep):
     sweep.add_graded(QUESTIONS[:26], system_prompt="Be brief.")
     sweep.add_graded(QUESTIONS[:20], QUESTIONS[::-1], system_prompt="Think.")
@@ -202,13 +285,14 @@ def test_a_file_that_is_not_the_reported_evaluation_is_not_used(sweep, damage):
         (["You are a helpful assistant. Be brief.", "You are a helpful assistant. Be bold."],
          ["…brief.", "…bold."]),
         (["<function a.<locals>.f at 0x1>", "<m.Judge object at 0x2>"], ["f", "Judge"]),
+        (["<m.Judge object>", "<n.Judge object>", None], ["Judge#1", "Judge#2", "None"]),
     ],
 )  # fmt: skip
 def test_a_name_is_short_and_holds_only_what_differs(sweep, values, texts):
     for number, value in enumerate(values):
         noise = {"rollout_dir": f"/tmp/{number}", "user_code": {"a.py": number}}
         sweep.add(
-            0.5, key=value, hook=f"<function f at 0x{number}>", flag=(0, False)[number], **noise
+            0.5, key=value, hook=f"<function f at 0x{number}>", flag=(0, False)[number % 2], **noise
         )
     assert [row.label for row in sweep.compare().rows] == [f"key={text}" for text in texts]
 
@@ -240,6 +324,13 @@ def test_the_direction_comes_from_the_metric_or_from_the_user(tmp_path, capsys):
     assert "Best: optimizer=a, with speed 0.200." in report("--metric", "speed", "--mode", "max")
     assert "Add --mode" in report("--metric", "speed", code=2)
     assert "Did you mean 'speed'?" in report("--metric", "sped", code=2)
+
+
+@pytest.mark.parametrize("metric", ["reward/error_free/mean", "rollout/reward_failure_ratio"])
+def test_a_name_that_points_both_ways_needs_a_mode(sweep, metric, capsys):
+    sweep.add(0.5, metrics={metric: 0.1})
+    assert main(["report", str(sweep.folder), "--metric", metric]) == 2
+    assert "Add --mode" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"trial_data": 3, "copies": [1], "stop": 2}'])

@@ -26,6 +26,12 @@ def test_equal_seeds_are_no_certainty():
     assert tied.margin > one_seed.margin > 0.1
 
 
+@pytest.mark.parametrize("prompts", [2, 5, 6, 64])
+def test_the_same_lead_on_every_prompt_gets_the_verdict_of_the_sign_test(prompts):
+    found = lead([1], [0], are_paired=False, by_prompt=[1] * prompts)
+    assert (found.mean > found.margin) == (stats.binomtest(prompts, prompts).pvalue < 0.05)
+
+
 def alarm_rate(settings, seeds, *, seed_noise, prompt_noise, gain=0.0, paired=True, sweeps=400):
     """How often the best setting is declared ahead of another. The first is better by `gain`."""
     rng, alarms, prompts = np.random.default_rng(0), 0, 64
