@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 TESTS := grpo dapo ppo lora little_memory multi_turn agent pictures scale streaming sft distillation \
-	broken impala vllm
+	broken broken_sums impala vllm
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 LOCAL := $(BIN)/python tools/local_ray.py
 # uv installs in seconds what takes pip minutes, but does not read pip's settings.

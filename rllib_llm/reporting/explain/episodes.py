@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from rllib_llm.reporting.logs.rollout_files import Row, from_json, grouped, messages_of, read_rows
+from rllib_llm.reporting.logs.rollout_files import Row, from_json, grouped, question_of, read_rows
 from rllib_llm.rollout.evidence import Attempt, AttemptGroup, references_of
 
 LENGTH_PENALTY, ENV = "(length penalty)", "(env)"
@@ -66,14 +66,6 @@ def read_groups(file: Path) -> list[PlayedGroup]:
         )
         for group_id, rows in grouped(read_rows(file, _COLUMNS)).items()
     ]
-
-
-def question_of(row: Row) -> str:
-    """The last thing that the prompt's user says, without the template around it."""
-    prompt = str(row["prompt"] or "")
-    messages = messages_of(row)
-    said = [str(message.get("content")) for message in messages if message.get("role") == "user"]
-    return next((text for text in reversed(said) if text in prompt), said[0] if said else prompt)
 
 
 def _played(row: Row) -> Played:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rllib_llm.errors import DataError
-from rllib_llm.reporting.explain.episodes import question_of
-from rllib_llm.reporting.logs.rollout_files import grouped, read_rows, task_score
+from rllib_llm.reporting.logs.rollout_files import grouped, question_of, read_rows, task_score
 
 _COLUMNS = ("group_id", "episode_id", "row_index", "row_location", "score", "length_penalty")
 
@@ -24,7 +23,8 @@ class PromptRecord:
     highest: float = -math.inf
 
     def question(self, files: Mapping[int, Path]) -> str:
-        rows = read_rows(files[max(self.iterations)], ("row_index", "prompt", "messages"))
+        columns = ("row_index", "prompt", "messages", "turn_rewards")
+        rows = read_rows(files[max(self.iterations)], columns)
         return question_of(next(row for row in rows if row["row_index"] == self.row_index))
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from rllib_llm.data.rollout_folders import moved_rollouts
 from rllib_llm.errors import DataError, first_line
 from rllib_llm.reporting.logs.run import Run
+from rllib_llm.trajectory import is_reply
 
 Row = dict[str, Any]
 
@@ -46,6 +47,24 @@ def grouped(rows: Sequence[Row]) -> dict[Any, list[Row]]:
 
 def messages_of(row: Row) -> list[Row]:
     return [message for message in from_json(row["messages"], list) if isinstance(message, dict)]
+
+
+def question_of(row: Row) -> str:
+    """The prompt's last words from the user, without the template and any examples."""
+    messages = messages_of(row)
+    asked = [m for m in messages[: first_reply(row, messages)] if m.get("role") == "user"]
+    return str(asked[-1].get("content") if asked else row["prompt"] or "")
+
+
+def first_reply(row: Row, messages: Sequence[Row]) -> int:
+    """Where the prompt ends. Few-shot answers are assistant messages too, but are part of it."""
+    replies = [n for n, message in enumerate(messages) if is_reply(message)]
+    if turns := len(row["turn_rewards"] or ()):  # A short reply may be in the prompt too.
+        sampled = replies[-turns:]
+    else:
+        prompt = str(row["prompt"] or "")
+        sampled = [n for n in replies if str(messages[n].get("content") or "\0") not in prompt]
+    return sampled[0] if sampled else len(messages)
 
 
 def task_score(row: Row) -> float:

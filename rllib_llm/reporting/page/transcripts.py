@@ -8,8 +8,13 @@ from typing import Any
 
 from rllib_llm.reporting.excerpts import without_middle
 from rllib_llm.reporting.formats import format_value
-from rllib_llm.reporting.logs.rollout_files import Row, from_json, messages_of
-from rllib_llm.trajectory import is_reply
+from rllib_llm.reporting.logs.rollout_files import (
+    Row,
+    first_reply,
+    from_json,
+    messages_of,
+    question_of,
+)
 
 COLUMNS = (
     *("group_id", "episode_id", "prompt", "completion", "score", "advantage", "finish_reason"),
@@ -46,11 +51,7 @@ def transcript(
 
 
 def _question(episode: Row) -> str:
-    """The prompt's last words from the user, without the template and any examples."""
-    messages = messages_of(episode)
-    asked = [m for m in messages[: _first_reply(episode, messages)] if m.get("role") == "user"]
-    text = str(asked[-1].get("content") if asked else episode["prompt"] or "")
-    text = " ".join(_MARKER.sub("[picture] ", text).split())
+    text = " ".join(_MARKER.sub("[picture] ", question_of(episode)).split())
     return text if len(text) <= _QUESTION_CHARACTERS else f"{text[:_QUESTION_CHARACTERS]}…"
 
 
@@ -75,7 +76,7 @@ def _episode(episode: Row, shared_prompt: str, limit: int) -> dict[str, Any]:
 def _turns(episode: Row) -> Iterator[dict[str, Any]]:
     """The reply alone, unless the conversation goes on after the prompt."""
     messages = messages_of(episode)
-    later = messages[_first_reply(episode, messages) :]
+    later = messages[first_reply(episode, messages) :]
     if len(later) <= 1:
         yield {"text": episode["completion"] or ""}
         return
@@ -91,14 +92,3 @@ def _turns(episode: Row) -> Iterator[dict[str, Any]]:
                 "role": f"{role}, not sampled here" if message.get("is_given") else role,
                 "text": message.get("content") or (json.dumps(calls) if calls else ""),
             }
-
-
-def _first_reply(episode: Row, messages: Sequence[Row]) -> int:
-    """Where the prompt ends. Few-shot answers are assistant messages too, but are part of it."""
-    replies = [n for n, message in enumerate(messages) if is_reply(message)]
-    if turns := len(episode["turn_rewards"] or ()):  # A short reply may be in the prompt too.
-        sampled = replies[-turns:]
-    else:
-        prompt = str(episode["prompt"] or "")
-        sampled = [n for n in replies if str(messages[n].get("content") or "\0") not in prompt]
-    return sampled[0] if sampled else len(messages)
