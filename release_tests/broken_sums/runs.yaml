@@ -49,7 +49,7 @@ sums-task-too-easy:
   stop: {training_iteration: 6}
   pass_criteria: {hints/first/task_too_easy: 1}
   checkpoint: *unsaved
-  config: {<<: *common, dataset: sums.py:trivial_rows, reward: sums.py:holds_sum, temperature: 0.3}
+  config: {<<: *common, dataset: sums.py:leaking_rows, temperature: 0.6}
 
 sums-task-too-hard:
   run: TextPPO

@@ -12,7 +12,7 @@ def rows(largest: int = 30, seed: int = 0) -> list[dict[str, object]]:
 
 
 def held_out_rows() -> list[dict[str, object]]:
-    return rows(9, seed=1)[:48]
+    return leaking_rows()[:32]
 
 
 def small_rows() -> list[dict[str, object]]:
@@ -31,18 +31,25 @@ def story_rows() -> list[dict[str, object]]:
     return [row | {"question": f"{opening}{row['question']}"} for row in small_rows()]
 
 
-def trivial_rows() -> list[dict[str, object]]:
-    return [{"question": f"What is {n} + {n}?", "answer": 2 * n} for n in range(1, 6)]
+def leaking_rows() -> list[dict[str, object]]:
+    """The worked example before each question is that very question."""
+    return [
+        {
+            "prompt": [
+                {"role": "user", "content": row["question"]},
+                {"role": "assistant", "content": f"The answer is {row['answer']}."},
+                {"role": "user", "content": row["question"]},
+            ],
+            "answer": row["answer"],
+        }
+        for row in rows()
+    ]
 
 
 def long_division_rows() -> list[dict[str, object]]:
     rng = random.Random(0)
     pairs = [(rng.randint(300, 999), rng.randint(3000, 9999)) for _ in range(NUM_ROWS)]
     return [{"question": f"What is {a * b} / {a}?", "answer": b} for a, b in pairs]
-
-
-def holds_sum(completions: list[str], answer: list[int], **_: object) -> list[float]:
-    return [float(str(a) in text) for text, a in zip(completions, answer, strict=True)]
 
 
 def brevity(completions: list[str], **_: object) -> list[float]:

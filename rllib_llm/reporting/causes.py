@@ -198,12 +198,13 @@ def task_too_hard(facts: Facts) -> Finding:
 
 
 def task_too_easy(facts: Facts) -> Finding:
-    was_solved = facts.start("reward") >= (SOLVED - 0.1) * facts.highest
+    # What a single update brings about, the model knew already.
+    was_solved = max(facts.recent("reward")[:2], default=math.nan) >= (SOLVED - 0.1) * facts.highest
     is_early = facts.count <= 2 * facts.window
     if not (is_early and was_solved and signs.is_solved(facts) and facts.level("tied") >= 0.5):
         return None
     return (
-        f"The task is too easy: the reward starts at {format_value(facts.level('reward'))}, and "
+        f"The task is too easy: the reward is already {format_value(facts.level('reward'))}, and "
         f"{facts.level('tied'):.0%} of groups tie, which teaches nothing.",
         "Use a harder dataset or a stricter reward. If only some prompts are hard, set "
         "curriculum: difficulty.",

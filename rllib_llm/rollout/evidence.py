@@ -141,6 +141,8 @@ def _preference(
         signs = np.sign(length[high] - length[low]) * np.sign(score[high] - score[low])
         pair = np.sort([score[low], score[high]], axis=0)
         is_decided = (signs != 0) & ~scores_tie(*pair) & (turns[low] == turns[high])
+        # Two replies at the limit are as long as each other, whatever their tokens spell.
+        is_decided &= is_cut_off[low] + is_cut_off[high] < 2
         every_pair.append(signs[is_decided])
         same_ending.append(signs[is_decided & (is_cut_off[low] == is_cut_off[high])])
     signs = np.concatenate(every_pair)

@@ -52,7 +52,8 @@ def test_asha_stops_bad_trials_early_and_finds_a_rate_that_learns(experiment, tm
     assert len({(run[0]["actor/grad_norm"], run[0]["epochs"]) for run in runs}) == 1
     output = capsys.readouterr().out
     assert "trial 1: lr=0.01" in output and "in trial_00001, iteration" in output
-    assert "ASHA: Trial 5 (lr=0) was stopped at iteration 6." in output
+    stopped = re.findall(r"ASHA: Trial (\d) \(lr=\S+\) was stopped at iteration 6\.", output)
+    assert stopped == [str(number) for number, run in enumerate(runs) if len(run) == 6]
 
 
 @pytest.mark.slow

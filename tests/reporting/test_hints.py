@@ -188,6 +188,7 @@ def constant(score):
         ("rate_too_high", "lr", FLAT | {"entropy": [3.7, 0.8], "tied": 0.8, "cut_off": 1.0}, {}),
         ("task_too_hard", "dataset", NOTHING | {"reward": -1, "lowest": -1, "highest": -1}, {}),
         ("task_too_easy", "harder dataset", {"reward": 0.98, "tied": 0.9, "entropy": 0.001}, {}),
+        ("task_too_easy", "harder dataset", {"reward": [0.7, 1.0], "tied": [0.2, 1.0]}, {}),
         (
             "groups_tie",
             "Check that reward",

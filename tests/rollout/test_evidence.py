@@ -60,6 +60,8 @@ def test_only_a_reward_that_length_alone_can_win_prefers_a_length():
     assert math.isnan(preference(lambda reply, _: ("7" in reply) / len(reply)))
     assert abs(preference(lambda reply, _: ("7" in reply) - len(reply) / 1000)) < 0.6
     assert math.isnan(preference(lambda reply, _: len(reply) < 30, lambda reply: len(reply) >= 30))
+    assert preference(lambda reply, _: len(reply), lambda reply: len(reply) >= 30) == 1
+    assert math.isnan(preference(lambda reply, _: len(reply), lambda reply: True))
 
 
 def test_a_column_is_a_likelier_answer_unless_replies_only_repeat_it_from_the_prompt():

@@ -117,13 +117,15 @@ def _phrases(groups: Sequence[PlayedGroup]) -> Iterator[str]:
 
 
 def _length(groups: Sequence[PlayedGroup]) -> Iterator[str]:
-    agreement = _correlation(groups, lambda episode: len(episode.reply))
+    episodes = _episodes(groups)
+    # Replies at the limit are as long as each other, whatever their tokens spell.
+    longest = max((len(episode.reply) for episode in episodes), default=0)
+    agreement = _correlation(groups, lambda e: longest if e.is_cut_off else len(e.reply))
     if abs(agreement) >= _CLEAR_CORRELATION:
         side = "Longer" if agreement > 0 else "Shorter"
         yield f"{side} replies were pushed up (correlation with advantage {agreement:+.2f})."
     elif not math.isnan(agreement):
         yield f"Advantage does not clearly follow length (correlation {agreement:+.2f})."
-    episodes = _episodes(groups)
     share = f"{sum(episode.is_cut_off for episode in episodes)} of {len(episodes)} replies"
     agreement = _correlation(groups, lambda episode: episode.is_cut_off)
     if math.isnan(agreement):
