@@ -163,7 +163,9 @@ def replies_cut_off(facts: Facts) -> Finding:
     is_obstacle = 1 - tied <= size * (1 - share) + 0.1 and not facts.lowest >= signs.full_marks(
         facts
     )
-    is_stuck = is_obstacle and min(share, tied) >= BLOCKING_SHARE
+    # Replies that ended a moment ago may have been damaged, which takes a result or two to show.
+    is_steady = min(facts.recent("cut_off", facts.window)) > CUT_OFF_SHARE
+    is_stuck = is_obstacle and is_steady and min(share, tied) >= BLOCKING_SHARE
     shares = facts.recent("cut_off")
     # A model often learns to end its replies in time, and that needs no advice.
     patience = FLAT_RESULTS * (1 if is_obstacle else 2)

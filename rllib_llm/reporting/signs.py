@@ -36,11 +36,18 @@ def reward_has_collapsed(facts: Facts) -> str | None:
     kept = facts.best_stretch if facts.count > HISTORY else best
     is_clear = facts.count > 3 * facts.window and kept - now > least
     earlier_ties = mean(facts.recent("tied")[: -facts.window])
-    start, entropy = facts.start("token_entropy"), facts.level("token_entropy")
-    has_changed = entropy > 2 * start or entropy < start / 2
-    if is_clear or (earlier_ties <= 0.5 and has_changed and earns_nothing(facts)):
+    if is_clear or (earlier_ties <= 0.5 and _replies_have_changed(facts) and earns_nothing(facts)):
         return f"the reward fell from {format_value(best)} to {format_value(now)}"
     return None
+
+
+def _replies_have_changed(facts: Facts) -> bool:
+    """Their entropy has doubled or halved, or they have all at once stopped ending."""
+    start, entropies = facts.start("token_entropy"), facts.recent("token_entropy", facts.window)
+    if max(entropies, default=math.nan) > 2 * start or mean(entropies) < start / 2:
+        return True
+    before, *since = facts.recent("cut_off", facts.window + 1) or [math.nan]
+    return before < 0.5 and min(since, default=0) >= 0.9
 
 
 def has_seized_up(facts: Facts) -> str | None:

@@ -20,6 +20,7 @@ MAX_COLUMN_CHARS = 2000
 # A long reply holds a short answer by chance, so only its ending counts.
 ENDING_CHARS = 160
 MIN_PAIRS = 10
+ALWAYS = 0.97
 MIN_SHARE_IN_REPLIES = 0.15
 _ANSWER_LIKE = re.compile(r"(?i)answer|solution|target|label|gold|truth|result|output|expected")
 
@@ -103,7 +104,10 @@ def length_preference(groups: Sequence[AttemptGroup]) -> float:
         reply = attempt.reply.casefold()
         return not any(reference.casefold() in reply for reference in group.references)
 
-    overall, among_wrong = _preference(groups, lambda *_: True), _preference(groups, is_wrong)
+    # Two cut-off replies have as many tokens, and differ in length only by their characters.
+    counts_characters = abs(_preference(groups, is_wrong, at_the_limit=True)) >= ALWAYS
+    overall = _preference(groups, lambda *_: True, counts_characters)
+    among_wrong = _preference(groups, is_wrong, counts_characters)
     if math.isnan(among_wrong):
         return math.nan
     return min(overall, among_wrong, key=abs) if overall * among_wrong > 0 else 0.0
@@ -129,9 +133,14 @@ def likelier_answer_key(groups: Sequence[AttemptGroup], found: float) -> str:
 
 
 def _preference(
-    groups: Sequence[AttemptGroup], counts: Callable[[AttemptGroup, Attempt], bool]
+    groups: Sequence[AttemptGroup],
+    counts: Callable[[AttemptGroup, Attempt], bool],
+    at_the_limit: bool,
 ) -> float:
-    """Goodman and Kruskal's gamma, over the pairs of a group that took as many turns."""
+    """Goodman and Kruskal's gamma, over the pairs of a group that took as many turns.
+
+    `at_the_limit` lets in the pairs of which both were cut off.
+    """
     every_pair, same_ending = [np.empty(0)], [np.empty(0)]
     for group in groups:
         chosen = [attempt for attempt in group.attempts if counts(group, attempt)]
@@ -141,8 +150,7 @@ def _preference(
         signs = np.sign(length[high] - length[low]) * np.sign(score[high] - score[low])
         pair = np.sort([score[low], score[high]], axis=0)
         is_decided = (signs != 0) & ~scores_tie(*pair) & (turns[low] == turns[high])
-        # Two replies at the limit are as long as each other, whatever their tokens spell.
-        is_decided &= is_cut_off[low] + is_cut_off[high] < 2
+        is_decided &= at_the_limit | (is_cut_off[low] + is_cut_off[high] < 2)
         every_pair.append(signs[is_decided])
         same_ending.append(signs[is_decided & (is_cut_off[low] == is_cut_off[high])])
     signs = np.concatenate(every_pair)

@@ -60,8 +60,16 @@ def test_only_a_reward_that_length_alone_can_win_prefers_a_length():
     assert math.isnan(preference(lambda reply, _: ("7" in reply) / len(reply)))
     assert abs(preference(lambda reply, _: ("7" in reply) - len(reply) / 1000)) < 0.6
     assert math.isnan(preference(lambda reply, _: len(reply) < 30, lambda reply: len(reply) >= 30))
-    assert preference(lambda reply, _: len(reply), lambda reply: len(reply) >= 30) == 1
-    assert math.isnan(preference(lambda reply, _: len(reply), lambda reply: True))
+
+
+def test_among_cut_off_replies_only_a_count_of_characters_prefers_a_length():
+    def preference(noise, is_cut_off):
+        groups = groups_scored_by(lambda r, rng: len(r) + rng.gauss(0, noise), lambda _: is_cut_off)
+        return length_preference(groups)
+
+    assert preference(0, is_cut_off=True) == 1
+    assert preference(4, is_cut_off=False) > 0.7
+    assert math.isnan(preference(4, is_cut_off=True))
 
 
 def test_a_column_is_a_likelier_answer_unless_replies_only_repeat_it_from_the_prompt():
