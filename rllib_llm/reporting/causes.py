@@ -20,6 +20,7 @@ STILL_ENTROPY = 0.01
 ENTROPY_SHARE_OF_PEAK = 0.1
 # Published recipes use about 1e-6 for all weights, and ten times that or more for an adapter.
 USUAL_RATE, USUAL_LORA_RATE = 1e-6, 1e-5
+RATE_SPAN = 100  # The highest of them use so many times that.
 TOY_PARAMETERS = 20_000_000  # A smaller model may well need a rate of 1e-2.
 FLAT_RESULTS_AT_A_LOW_RATE = 6
 FLAT_RESULTS = 10
@@ -38,7 +39,8 @@ def unusual_rate(config: Mapping[str, Any], num_parameters: int) -> str | None:
     facts.config = config
     rate, usual = facts.number("lr"), usual_rate(facts)
     kind = "an adapter" if usual == USUAL_LORA_RATE else "all weights"
-    span = f"Rates for {kind} run from {format_setting(usual)} to {format_setting(100 * usual)}."
+    highest = format_setting(RATE_SPAN * usual)
+    span = f"Rates for {kind} run from {format_setting(usual)} to {highest}."
     if 0 < rate < usual / 5:
         return f"{facts.setting('lr')} is likely too low to move the model. {span}"
     if rate > 500 * usual and num_parameters >= TOY_PARAMETERS:
@@ -47,10 +49,12 @@ def unusual_rate(config: Mapping[str, Any], num_parameters: int) -> str | None:
 
 
 def rate_too_high(facts: Facts) -> Finding:
+    is_steep = facts.number("lr", facts["rate"]) > RATE_SPAN * usual_rate(facts)
     damage = (
         signs.entropy_has_jumped(facts)
         or signs.reward_has_collapsed(facts)
         or signs.has_seized_up(facts)
+        or (is_steep and signs.has_stopped_earning(facts))
     )
     if not damage:
         return None
@@ -163,8 +167,10 @@ def replies_cut_off(facts: Facts) -> Finding:
     is_obstacle = 1 - tied <= size * (1 - share) + 0.1 and not facts.lowest >= signs.full_marks(
         facts
     )
-    # Replies that ended a moment ago may have been damaged, which takes a result or two to show.
-    is_steady = min(facts.recent("cut_off", facts.window)) > CUT_OFF_SHARE
+    # A model that ended or scored a moment ago may be damaged, which takes a result or two to show.
+    is_steady = min(facts.recent("cut_off", facts.window)) > CUT_OFF_SHARE and all(
+        each >= BLOCKING_SHARE for each in facts.recent("tied", facts.window)
+    )
     is_stuck = is_obstacle and is_steady and min(share, tied) >= BLOCKING_SHARE
     shares = facts.recent("cut_off")
     # A model often learns to end its replies in time, and that needs no advice.
@@ -186,7 +192,7 @@ def task_too_hard(facts: Facts) -> Finding:
     has_always_tied = mean(facts.recent("tied")) >= TIED_SHARE
     if not (has_always_tied and signs.earns_nothing(facts)):
         return None
-    if not signs.ties_are_no_chance(facts, HISTORY):
+    if facts.level("cut_off") >= BLOCKING_SHARE or not signs.ties_are_no_chance(facts, HISTORY):
         return None
     if math.isnan(facts.level("found")):
         cause = "The task is too hard for this model, or the reward cannot be won."

@@ -50,6 +50,16 @@ def _replies_have_changed(facts: Facts) -> bool:
     return before < 0.5 and min(since, default=0) >= 0.9
 
 
+def has_stopped_earning(facts: Facts) -> str | None:
+    """Weak evidence by itself, since a hard task has empty batches too."""
+    start, last = facts.start("reward"), facts.recent("reward", 2)
+    is_early = facts.window <= facts.count <= HISTORY and not facts.config.get("curriculum")
+    has_earned = start > 0 and facts.start("tied") < 1
+    if is_early and has_earned and len(last) == 2 and max(last) <= 0 and is_graded(facts):
+        return f"the reward fell from {format_value(start)} to {format_value(last[-1])}"
+    return None
+
+
 def has_seized_up(facts: Facts) -> str | None:
     """The model has settled on replies that earn no more than those it began with."""
     start, tied = facts.start("tied"), facts.level("tied")

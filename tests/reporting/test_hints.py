@@ -118,6 +118,7 @@ NOTHING = {"reward": 0.0, "highest": 0.0, "tied": 1.0, "found": 0.0, "unpaid": 0
 FLAT = {"reward": [0.11, 0.08, 0.1, 0.12, 0.09, 0.1] * 6}
 RISING = {"reward": [0.1, 0.2, 0.35, 0.4, 0.55, 0.7, 0.8, 0.85, 0.97, 1.0]}
 RUNS_ON = {"reward": [0.15, 0.17, 0], "tied": [0.5, 0.5, 1], "cut_off": [0.7, 0.3, 1]}
+WIPED_OUT = {"reward": [0.08, 0], "tied": [0.67, 1], "cut_off": 0.9, "entropy": [1.6, 1.0]}
 
 
 def constant(score):
@@ -191,6 +192,8 @@ def constant(score):
         ("task_too_easy", "harder dataset", {"reward": 0.98, "tied": 0.9, "entropy": 0.001}, {}),
         ("rate_too_high", "lr", RUNS_ON | {"entropy": [1.5, 0.9, 2.4, 4.3, 2.1]}, {}),
         ("rate_too_high", "lr", RUNS_ON | {"entropy": 1.5}, {}),
+        ("rate_too_high", "lr (now 0.03)", WIPED_OUT, {"lr": 3e-2, "lora_rank": 8}),
+        ("replies_cut_off", "max_response_tokens", WIPED_OUT, {"lr": 3e-4, "lora_rank": 8}),
         ("task_too_easy", "harder dataset", {"reward": [0.7, 1.0], "tied": [0.2, 1.0]}, {}),
         (
             "groups_tie",
