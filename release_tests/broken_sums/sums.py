@@ -5,13 +5,14 @@ import random
 NUM_ROWS = 200
 
 
-def rows(largest: int = 30, seed: int = 0) -> list[dict[str, object]]:
-    rng = random.Random(seed)
+def rows(largest: int = 30) -> list[dict[str, object]]:
+    rng = random.Random(0)
     pairs = [(rng.randint(2, largest), rng.randint(2, largest)) for _ in range(NUM_ROWS)]
     return [{"question": f"What is {a} + {b}?", "answer": a + b} for a, b in pairs]
 
 
 def held_out_rows() -> list[dict[str, object]]:
+    """Training's own sums, in a form that the model gets right at first, so the score can fall."""
     return leaking_rows()[:32]
 
 

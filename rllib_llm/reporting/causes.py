@@ -168,10 +168,10 @@ def replies_cut_off(facts: Facts) -> Finding:
         facts
     )
     # A model that ended or scored a moment ago may be damaged, which takes a result or two to show.
-    is_steady = min(facts.recent("cut_off", facts.window)) > CUT_OFF_SHARE and all(
-        each >= BLOCKING_SHARE for each in facts.recent("tied", facts.window)
-    )
-    is_stuck = is_obstacle and is_steady and min(share, tied) >= BLOCKING_SHARE
+    fewest_cut_off = min(facts.recent("cut_off", facts.window))
+    fewest_tied = min(facts.recent("tied", facts.window), default=math.nan)
+    is_steady = fewest_cut_off > CUT_OFF_SHARE and fewest_tied >= BLOCKING_SHARE
+    is_stuck = is_obstacle and is_steady and share >= BLOCKING_SHARE
     shares = facts.recent("cut_off")
     # A model often learns to end its replies in time, and that needs no advice.
     patience = FLAT_RESULTS * (1 if is_obstacle else 2)

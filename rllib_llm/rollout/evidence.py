@@ -105,11 +105,13 @@ def length_preference(groups: Sequence[AttemptGroup]) -> float:
         return not any(reference.casefold() in reply for reference in group.references)
 
     # Two cut-off replies have as many tokens, and differ in length only by their characters.
-    counts_characters = abs(_preference(groups, is_wrong, at_the_limit=True)) >= ALWAYS
-    overall = _preference(groups, lambda *_: True, counts_characters)
-    among_wrong = _preference(groups, is_wrong, counts_characters)
+    among_wrong = _preference(groups, is_wrong, at_the_limit=True)
+    counts_characters = abs(among_wrong) >= ALWAYS
+    if not counts_characters:
+        among_wrong = _preference(groups, is_wrong, at_the_limit=False)
     if math.isnan(among_wrong):
         return math.nan
+    overall = _preference(groups, lambda *_: True, at_the_limit=counts_characters)
     return min(overall, among_wrong, key=abs) if overall * among_wrong > 0 else 0.0
 
 

@@ -76,6 +76,15 @@ def test_it_says_what_was_pushed_which_way(explain, tmp_path):
     assert "\x1b" not in text and "\u202e" not in text and r"\u202eend" in text
 
 
+def test_replies_that_are_all_cut_off_differ_in_no_length(explain, tmp_path):
+    trial = trial_with(tmp_path, run_of(1, **FLAT))
+    file = trial / "rollouts" / file_name(1)
+    rows = [row | {"finish_reason": "length"} for row in pq.read_table(file).to_pylist()]
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    text = explain(trial, "--iteration", 1)
+    assert "16 of 16 replies were cut off" in text and "replies were pushed" not in text
+
+
 @pytest.mark.parametrize(
     ("curves", "start"),
     [
